@@ -1,0 +1,138 @@
+"""Calls the C kernels through ctypes."""
+
+import ctypes
+from ctypes import c_float, c_int64, c_void_p
+
+import torch
+from torch import Tensor
+
+from engine_kernels.contract import PAGE, Alibi, Batch, Linear, Norm, Rotation
+from engine_kernels.cpu import onednn
+from engine_kernels.cpu.build import HEAD_ALIGN, load_library, supported_targets
+from engine_kernels.reference import Backend
+
+
+class _Attention(ctypes.Structure):
+    """Mirrors `Attention` in attention.c."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("q", "keys", "values", "page_table", "tiles", "lo", "hi")),
+        *((name, c_void_p) for name in ("slopes", "query_positions", "key_positions", "out", "lse")),
+        *((name, c_int64) for name in ("tile_count", "table_stride", "key_position_stride")),
+        *((name, c_int64) for name in ("heads", "kv_heads", "head_dim", "threads")),
+        *((name, c_float) for name in ("scale", "softcap")),
+    )
+
+
+def has_bfloat16_dot_products() -> bool:
+    return "avx512-bf16" in supported_targets()
+
+
+class CpuBackend(Backend):
+    """Computes in bfloat16 where the model and the CPU both can, and in float32 otherwise."""
+
+    name = "cpu"
+    tile_rows = 192
+
+    def __init__(self, dtype: torch.dtype, target: str | None = None) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        usable = (name for name in supported_targets() if dtype == torch.bfloat16 or name != "avx512-bf16")
+        self._target = target or next(usable)
+        self._element = torch.bfloat16 if self._target == "avx512-bf16" else torch.float32
+        self._library = load_library(self._target)
+        self._onednn = onednn.supports(dtype)
+
+    def describe(self) -> str:
+        widened = "" if self._element == self.dtype else " in float32"
+        linear = "oneDNN" if self._onednn else "PyTorch"
+        return f"{self.name} ({self._target} kernels{widened}, {linear} linear layers)"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        layer = super().pack(weight, bias)
+        return onednn.pack(layer) if self._onednn else layer
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return onednn.linear(x, layer) if self._onednn else super().linear(x, layer)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        assert residual.is_contiguous()
+        out = torch.empty_like(residual, dtype=self._element)
+        update = None if update is None else update.to(self._element).contiguous()
+        self._call("add_norm", out, residual, update, norm.weight, norm.bias, norm.eps, norm.centered, *out.shape)
+        return out.to(self.dtype)
+
+    def activate(self, x: Tensor, activation: str, gated: bool) -> Tensor:
+        if not (gated and activation == "silu"):
+            return super().activate(x, activation, gated)
+        out = torch.empty(x.shape[0], x.shape[1] // 2, dtype=self._element)
+        self._call("gated_silu", out, x.to(self._element).contiguous(), *out.shape)
+        return out.to(self.dtype)
+
+    def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
+        x = self._dense_heads(x)
+        out = torch.empty(x.shape, dtype=self._element)
+        cos, sin, gain = rotation.cos.contiguous(), rotation.sin.contiguous(), rotation.gain.contiguous()
+        self._call("rotate", out, x, cos, sin, gain, x.stride(0), *x.shape, *cos.shape[1:])
+        return out.to(self.dtype)
+
+    def page_spec(self, kv_heads: int, head_dim: int) -> tuple[tuple[int, ...], torch.dtype]:
+        """The order within a head is in pages.h."""
+        return (kv_heads, PAGE * -(-head_dim // HEAD_ALIGN) * HEAD_ALIGN), self._element
+
+    def store_keys(self, pages: Tensor, slots: Tensor, keys: Tensor) -> None:
+        keys = self._dense_heads(keys)
+        self._call("store_keys", pages, slots, keys, keys.stride(0), *keys.shape)
+
+    def store_values(self, pages: Tensor, slots: Tensor, values: Tensor) -> None:
+        values = self._dense_heads(values)
+        self._call("store_values", pages, slots, values, values.stride(0), *values.shape)
+
+    def attend(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        batch: Batch,
+        lo: Tensor,
+        hi: Tensor,
+        scale: float,
+        softcap: float | None = None,
+        alibi: Alibi | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        assert lo.dtype == hi.dtype == torch.int32
+        q = q.to(self._element).contiguous()
+        out, lse = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32)
+        bias = (alibi.slopes, alibi.query_positions, alibi.key_positions) if alibi else (None,) * 3
+        tensors = (q, keys, values, batch.page_table, batch.tiles, lo, hi, *bias, out, lse)
+        arguments = _Attention(
+            *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
+            tile_count=len(batch.tiles),
+            table_stride=batch.page_table.stride(0),
+            key_position_stride=alibi.key_positions.stride(0) if alibi else 0,
+            heads=q.shape[1],
+            kv_heads=keys.shape[1],
+            head_dim=q.shape[2],
+            threads=torch.get_num_threads(),
+            scale=scale,
+            softcap=softcap or 0.0,
+        )
+        if self._library.attend(ctypes.byref(arguments)):
+            raise MemoryError("no memory is left for the attention kernel's tiles")
+        return out.to(self.dtype), lse
+
+    def _dense_heads(self, x: Tensor) -> Tensor:
+        """The kernels take any stride between tokens, so a slice of the QKV projection needs no copy."""
+        x = x.to(self._element)
+        return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()
+
+    def _call(self, kernel: str, *arguments: Tensor | float | None) -> None:
+        """Every kernel but attention takes pointers, floats and 64-bit integers, then the thread count."""
+        getattr(self._library, kernel)(*map(_to_c, arguments), c_int64(torch.get_num_threads()))
+
+
+def _to_c(argument: Tensor | float | None) -> c_void_p | c_float | c_int64:
+    if isinstance(argument, int):
+        return c_int64(argument)
+    if isinstance(argument, float):
+        return c_float(argument)
+    return c_void_p(None if argument is None else argument.data_ptr())

@@ -1,0 +1,61 @@
+/* The work between matrix products, each in one pass. The methods of the same names in reference.py define them. */
+#include "simd.h"
+
+enum { THREADED_TOKENS = 32 }; /* fewer are done before a second thread wakes */
+
+void add_norm(elem *out, float *residual, const elem *update, const float *weight, const float *bias, float eps,
+              int64_t centered, int64_t tokens, int64_t width, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (tokens > THREADED_TOKENS)
+    for (int64_t t = 0; t < tokens; t++) {
+        float *row = residual + t * width;
+        vec sum = splat(0), squares = splat(0);
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec x = load_floats_upto(row + i, width - i);
+            if (update) {
+                x += load_upto(update + t * width + i, width - i);
+                store_floats_upto(row + i, x, width - i);
+            }
+            sum += x;
+        }
+        float mean = centered ? sum_lanes(sum) / width : 0;
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec x = choose(lane_indices() < (int32_t)(width - i), load_floats_upto(row + i, width - i) - mean, splat(0));
+            squares += x * x;
+        }
+        float scale = 1 / sqrtf(sum_lanes(squares) / width + eps);
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec x = (load_floats_upto(row + i, width - i) - mean) * scale * load_floats_upto(weight + i, width - i);
+            store_upto(out + t * width + i, bias ? x + load_floats_upto(bias + i, width - i) : x, width - i);
+        }
+    }
+}
+
+void gated_silu(elem *out, const elem *gate_and_up, int64_t tokens, int64_t width, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (tokens > THREADED_TOKENS)
+    for (int64_t t = 0; t < tokens; t++)
+        for (int64_t i = 0; i < width; i += LANES) {
+            const elem *from = gate_and_up + 2 * t * width + i;
+            vec gate = load_upto(from, width - i);
+            store_upto(out + t * width + i, gate * sigmoid(gate) * load_upto(from + width, width - i), width - i);
+        }
+}
+
+void rotate(elem *out, const elem *x, const float *cos, const float *sin, const float *gain, int64_t token_stride,
+            int64_t tokens, int64_t heads, int64_t head_dim, int64_t tables, int64_t pairs, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (tokens > THREADED_TOKENS)
+    for (int64_t t = 0; t < tokens; t++)
+        for (int64_t head = 0; head < heads; head++) {
+            const elem *from = x + t * token_stride + head * head_dim;
+            elem *to = out + (t * heads + head) * head_dim;
+            int64_t table = (t * tables + head / (heads / tables)) * pairs;
+            for (int64_t i = 0; i < pairs; i += LANES) {
+                int64_t left = pairs - i;
+                vec first = load_upto(from + i, left), second = load_upto(from + pairs + i, left);
+                vec c = load_floats_upto(cos + table + i, left), s = load_floats_upto(sin + table + i, left);
+                store_upto(to + i, (first * c - second * s) * gain[t], left);
+                store_upto(to + pairs + i, (first * s + second * c) * gain[t], left);
+            }
+            for (int64_t i = 2 * pairs; i < head_dim; i += LANES)
+                store_upto(to + i, load_upto(from + i, head_dim - i) * gain[t], head_dim - i);
+        }
+}
