@@ -1,0 +1,27 @@
+"""Run language models on long contexts under any positional scaling. The names below are the public API."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from engine.errors import InputError, NumericalError
+from engine.requests import Completion, Generate, LogProbs, Score
+
+if TYPE_CHECKING:
+    from engine.api import Engine
+
+__all__ = ["Completion", "Engine", "Generate", "InputError", "LogProbs", "NumericalError", "Score"]
+
+# Lets a checkout run without being installed.
+_kernels = Path(__file__).resolve().parent.parent / "kernels"
+if (_kernels / "engine_kernels").is_dir() and str(_kernels) not in sys.path:
+    sys.path.insert(0, str(_kernels))
+
+
+def __getattr__(name: str) -> object:
+    # Engine imports torch, which `--help` and a flag error should not wait for.
+    if name == "Engine":
+        from engine.api import Engine
+
+        return Engine
+    raise AttributeError(f"module 'engine' has no attribute '{name}'")

@@ -1,0 +1,79 @@
+"""Text to ids and back, with the checkpoint's chat template. transformers does the work."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from engine.errors import InputError
+
+# Some templates print today's date, which would change scores from one day to the next.
+_TEMPLATE_DATE = "26 Jul 2024"
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, name: str) -> None:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        # A model's own tokenizer class may rebuild the pipeline, and give other ids than tokenizer.json does.
+        if (folder / "tokenizer.json").is_file():
+            loader: Any = PreTrainedTokenizerFast
+        elif (folder / "tokenizer.model").is_file() or (folder / "vocab.json").is_file():
+            loader = AutoTokenizer
+        else:
+            raise InputError(f"{name} has no tokenizer files; name another source with --tokenizer")
+        try:
+            self._tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises the bare class
+            raise InputError(f"cannot load the tokenizer of {name}: {error}") from error
+
+    @property
+    def eos_id(self) -> int | None:
+        id: int | None = self._tokenizer.eos_token_id
+        return id
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    @cached_property
+    def bos_ids(self) -> list[int]:
+        """What the tokenizer really puts before a text. Its add_bos_token attribute can be wrong."""
+        framed, bare = self.encode("a"), self.encode("a", special_tokens=False)
+        return framed[: framed.index(bare[0])]
+
+    @cached_property
+    def turn_end_ids(self) -> set[int]:
+        """The tokenizer's EOS, and the special token with which the chat template closes an answer."""
+        ids = [] if self.eos_id is None else [self.eos_id]
+        if self.has_chat_template:
+            turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "ANSWER"}]
+            closing = self._render(turns, add_generation_prompt=False).rpartition("ANSWER")[2]
+            ids += [id for id in self.encode(closing, special_tokens=False) if self._is_special(id)][:1]
+        return set(ids)
+
+    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
+        return ids
+
+    def encode_chat(self, message: str, *, answer_prefix: str = "") -> list[int]:
+        """One user turn, then the start of the answer. The template brings its own BOS."""
+        if not self.has_chat_template:
+            raise InputError("this tokenizer has no chat template")
+        text = self._render([{"role": "user", "content": message}], add_generation_prompt=True)
+        return self.encode(text + answer_prefix, special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return text
+
+    def _is_special(self, id: int) -> bool:
+        token = self._tokenizer.added_tokens_decoder.get(id)
+        return token is not None and bool(token.special)
+
+    def _render(self, turns: list[dict[str, str]], add_generation_prompt: bool) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=add_generation_prompt, date_string=_TEMPLATE_DATE
+        )
+        return text

@@ -1,0 +1,71 @@
+"""What the engine is asked, and what it answers."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+from math import exp, fsum
+from typing import Literal
+
+from engine.errors import InputError
+
+StopReason = Literal["stop_id", "stop_string", "length"]
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Continue `tokens` greedily."""
+
+    tokens: Sequence[int]
+    _: KW_ONLY
+    max_new_tokens: int
+    scaling: str = "native"
+    stop_ids: Collection[int] | None = None  # None: the checkpoint's own
+    stop_strings: Sequence[str] = ()
+    min_new_tokens: int = 0  # no stop id is chosen until this many tokens are out
+
+    def __post_init__(self) -> None:
+        if not len(self.tokens):
+            raise InputError("a prompt needs at least one token")
+        if self.max_new_tokens < 1:
+            raise InputError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}")
+        if isinstance(self.stop_strings, str) or not all(self.stop_strings):
+            raise InputError(f"stop_strings must be a list of non-empty strings, not {self.stop_strings!r}")
+
+
+@dataclass(frozen=True)
+class Score:
+    """Find the log-probability of each token after the context.
+
+    With no `context_len`, every token but the first is scored, and a method that depends on the length
+    sees all of `tokens` as the prompt. With one, it sees the context, as it would when generating.
+    """
+
+    tokens: Sequence[int]
+    _: KW_ONLY
+    context_len: int | None = None
+    scaling: str = "native"
+
+    def __post_init__(self) -> None:
+        if self.context_len is not None and self.context_len < 1:
+            raise InputError("a context needs at least one token")
+        if len(self.tokens) <= (self.context_len or 1):
+            raise InputError("nothing is left to score: there must be a token after the context")
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # without special tokens, and cut before a stop string
+    tokens: tuple[int, ...]  # all that was generated, a stop id included
+    stop_reason: StopReason
+
+
+@dataclass(frozen=True)
+class LogProbs:
+    values: tuple[float, ...]  # natural logarithms, one per scored token
+
+    @property
+    def total(self) -> float:
+        return fsum(self.values)
+
+    @property
+    def perplexity(self) -> float:
+        return exp(-self.total / len(self.values))

@@ -1,0 +1,50 @@
+"""The paged KV cache: its tensors, and which pages are free."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine.model.config import ModelConfig
+from engine_kernels.contract import PAGE
+from engine_kernels.reference import Backend
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    keys: list[Tensor]  # one rotated copy for each key map of a plan
+    values: Tensor
+
+
+def new_cache(config: ModelConfig, backend: Backend, pages: int, key_copies: int) -> list[LayerCache]:
+    def tensor() -> Tensor:
+        return backend.new_pages(pages, config.kv_heads, config.head_dim)
+
+    return [LayerCache([tensor() for _ in range(key_copies)], tensor()) for _ in range(config.layers)]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class PagePool:
+    """Hands out the lowest free pages, adjacent where it can. On a CPU, pages never used take no memory."""
+
+    def __init__(self, pages: int) -> None:
+        self._used = bytearray(pages)
+        self.free = pages
+
+    def take(self, count: int) -> list[int]:
+        assert count <= self.free
+        page = max(self._used.find(bytes(count)), 0)
+        pages = []
+        for _ in range(count):
+            page = self._used.index(0, page)
+            self._used[page] = 1
+            pages.append(page)
+        self.free -= count
+        return pages
+
+    def release(self, pages: list[int]) -> None:
+        for page in pages:
+            self._used[page] = 0
+        self.free += len(pages)

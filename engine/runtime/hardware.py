@@ -1,0 +1,46 @@
+"""Resolves the device, dtype and backend that the user asked for, `auto` included."""
+
+import torch
+
+from engine.errors import InputError, unknown_name
+from engine.model.checkpoint import Checkpoint
+from engine.model.weights import stored_dtype
+from engine_kernels.contract import BackendUnavailable
+from engine_kernels.cpu.backend import has_bfloat16_dot_products
+from engine_kernels.reference import Backend
+from engine_kernels.select import select_backend
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_backend(checkpoint: Checkpoint, device: str, dtype: str, backend: str) -> Backend:
+    place = _device(device)
+    if dtype != "auto" and dtype not in _DTYPES:
+        raise unknown_name("dtype", dtype, ["auto", *_DTYPES])
+    number_type = _DTYPES.get(dtype) or _auto_dtype(stored_dtype(checkpoint), place)
+    try:
+        return select_backend(backend, place, number_type, checkpoint.config.head_dim)
+    except BackendUnavailable as error:
+        raise InputError(str(error)) from error
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    kind, _, index = name.partition(":")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise InputError(f"unknown device '{name}'; choose auto, cpu, cuda or cuda:N")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"cannot run on {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def _auto_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """The stored dtype where it is fast, else float32. Narrowing can ruin a model, so it is never automatic."""
+    if device.type == "cpu":
+        fast = [torch.bfloat16] if has_bfloat16_dot_products() else []
+    else:
+        fast = [torch.float16, *([torch.bfloat16] if torch.cuda.get_device_capability(device) >= (8, 0) else [])]
+    return stored if stored in fast else torch.float32

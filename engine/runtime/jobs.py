@@ -1,0 +1,80 @@
+"""The progress of one request, and the rule that ends it."""
+
+from array import array
+from collections.abc import Callable, Collection, Sequence
+
+from engine.positions.plan import Plan
+from engine.requests import Completion, Generate, LogProbs, Score, StopReason
+
+
+class Job:
+    """`cached` of its tokens are in the cache, and the scheduler feeds it up to `known`."""
+
+    def __init__(self, index: int, tokens: Sequence[int], scaling: str, prompt_len: int, total_len: int) -> None:
+        self.index = index
+        self.tokens = array("q", tokens)
+        self.scaling = scaling
+        self.prompt_len = prompt_len
+        self.total_len = total_len
+        self.cached = 0
+        self.pages: list[int] = []
+        self.plans: list[Plan] = []  # by layer, from the job's first step on
+        self.result: Completion | LogProbs | None = None
+
+    @property
+    def known(self) -> int:
+        # The last token of all is never fed: nothing after it is predicted.
+        return min(len(self.tokens), self.total_len - 1)
+
+
+class Scoring(Job):
+    def __init__(self, index: int, request: Score) -> None:
+        length = len(request.tokens)
+        super().__init__(index, request.tokens, request.scaling, request.context_len or length, length)
+        self._first_target = request.context_len or 1
+        self._log_probs = array("d")
+
+    def unscored(self, end: int) -> range:
+        """The positions below `end` whose next token still needs its log-probability."""
+        return range(self._first_target - 1 + len(self._log_probs), end)
+
+    def record(self, log_probs: Sequence[float]) -> None:
+        self._log_probs.extend(log_probs)
+        if not self.unscored(self.known):
+            self.result = LogProbs(tuple(self._log_probs))
+
+
+class Generation(Job):
+    def __init__(
+        self, index: int, request: Generate, stop_ids: Collection[int], decode: Callable[[Sequence[int]], str]
+    ) -> None:
+        length = len(request.tokens)
+        super().__init__(index, request.tokens, request.scaling, length, length + request.max_new_tokens)
+        self._request = request
+        self._stop_ids = stop_ids
+        self._decode = decode
+
+    @property
+    def banned(self) -> Collection[int]:
+        return self._stop_ids if len(self.tokens) - self.prompt_len < self._request.min_new_tokens else ()
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        at_limit = len(self.tokens) == self.total_len
+        if not (token in self._stop_ids or at_limit or self._tail_holds_stop_string()):
+            return
+        output = tuple(self.tokens[self.prompt_len :])
+        text = self._decode(output)
+        cuts = [text.index(stop) for stop in self._request.stop_strings if stop in text]
+        reason: StopReason = "stop_string" if cuts else "stop_id" if token in self._stop_ids else "length"
+        if reason != "length" or at_limit:
+            self.result = Completion(text[: min(cuts, default=None)], output, reason)
+
+    def _tail_holds_stop_string(self) -> bool:
+        """Decoding all of a long output at every step would take quadratic time."""
+        if not (stops := self._request.stop_strings):
+            return False
+        # A token holds at least a byte. The margin is for a cut character and a stripped leading space.
+        reach = max(len(stop.encode()) for stop in stops) + 8
+        tail = self._decode(self.tokens[max(self.prompt_len, len(self.tokens) - reach) :])
+        return any(stop in tail for stop in stops)
