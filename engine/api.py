@@ -101,7 +101,11 @@ class Engine:
         chain = Scaling.parse(scaling)
         plan = self._plans(scaling, self.window)[0]
         own = self._config.positions.scaling.with_defaults()
-        text = f"the checkpoint's {own}, then {chain.with_defaults()}" if own.links else str(chain.with_defaults())
+        text = (
+            f"the checkpoint's {own}, then {chain.with_defaults()}"
+            if own.links
+            else str(chain.with_defaults())
+        )
         untrained = plan.slopes is not None and self._config.positions.rotary_dim
         return f"{text} (an untrained ablation on a rotary model)" if untrained else text
 
@@ -122,7 +126,11 @@ class Engine:
         """Continues each prompt greedily. Text is used as it stands, with no chat template."""
         requests = [
             Generate(
-                ids, max_new_tokens=max_new_tokens, scaling=scaling, stop_ids=stop_ids, stop_strings=stop_strings
+                ids,
+                max_new_tokens=max_new_tokens,
+                scaling=scaling,
+                stop_ids=stop_ids,
+                stop_strings=stop_strings,
             )
             for ids in self._encode(prompts)
         ]
@@ -149,7 +157,9 @@ class Engine:
             self.check(length, scaling)
         decoder = self._loaded()
         key_copies = max(self._key_copies(scaling, length) for scaling, length in lengths.items())
-        pages = self._memory.cache_pages(longest, sum(pages_for(job.total_len) + 1 for job in jobs), key_copies)
+        pages = self._memory.cache_pages(
+            longest, sum(pages_for(job.total_len) + 1 for job in jobs), key_copies
+        )
         cache = new_cache(self._config, self._backend, pages, key_copies)
         meter = WorkMeter(self._config, jobs)
         for chunks, finished in run_steps(decoder, cache, Scheduler(jobs, PagePool(pages), self._chunk_size)):
@@ -158,7 +168,7 @@ class Engine:
             for job in finished:
                 assert job.result is not None
                 yield job.index, job.result
-        
+
     def _loaded(self) -> Decoder:
         if self._decoder is None:
             self._decoder = load_decoder(self._checkpoint, self._backend)

@@ -37,11 +37,13 @@ class Score:
 
     With no `context_len`, every token but the first is scored, and a method that depends on the length
     sees all of `tokens` as the prompt. With one, it sees the context, as it would when generating.
+    `last` keeps only that many of the final values, and changes none of them.
     """
 
     tokens: Sequence[int]
     _: KW_ONLY
     context_len: int | None = None
+    last: int | None = None
     scaling: str = "native"
 
     def __post_init__(self) -> None:
@@ -49,6 +51,10 @@ class Score:
             raise InputError("a context needs at least one token")
         if len(self.tokens) <= (self.context_len or 1):
             raise InputError("nothing is left to score: there must be a token after the context")
+        if self.last is not None and not 0 < self.last <= len(self.tokens) - (self.context_len or 1):
+            raise InputError(
+                f"last must be from 1 to the number of tokens after the context, not {self.last}"
+            )
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["config.json", "generation_config.json", _INDEX, "*.jinja", "tokenizer*", "*_tokens*.json"]
-_VOCABULARY_FILES = ["vocab.json", "merges.txt"]
+_SMALL_FILES += ["vocab.json", "merges.txt"]
 _FINGERPRINT_BLOCKS, _FINGERPRINT_BLOCK_BYTES = 256, 4096
 
 
@@ -38,7 +38,9 @@ class Checkpoint:
             self.config = self.family.read_config(reader)
             self.stored_dtype = reader.find(str, "dtype", "torch_dtype")
             if reader.raw("auto_map"):
-                log.warning("%s ships code of its own, which is not run: it is read as %s.", source, model_type)
+                log.warning(
+                    "%s ships code of its own, which is not run: it is read as %s.", source, model_type
+                )
             reader.check_unread()
         except InputError as error:
             raise InputError(f"cannot use the config.json of {self.name}: {error}") from error
@@ -81,7 +83,7 @@ class Checkpoint:
 def locate(source: str, revision: str | None) -> Path:
     """The folder with all but the weights."""
     if not _is_local(source):
-        return _download(source, revision, _SMALL_FILES + _VOCABULARY_FILES)
+        return _cached(source, revision) or _download(source, revision, _SMALL_FILES)
     folder = Path(source).expanduser()
     if not folder.is_dir():
         problem = "is a file; name its folder" if folder.exists() else "does not exist"
@@ -105,6 +107,20 @@ def _is_local(source: str) -> bool:
     return os.path.exists(source) or source.startswith((".", "/", "~")) or source.count("/") > 1
 
 
+def _cached(repository: str, revision: str | None) -> Path | None:
+    """A snapshot that has run before is used with no network. Naming a revision asks the hub again."""
+    from huggingface_hub import snapshot_download
+
+    if revision:
+        return None
+    try:
+        folder = Path(snapshot_download(repository, allow_patterns=_SMALL_FILES, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+    needed = ("config.json", "tokenizer_config.json", "model.safetensors*")
+    return folder if all(any(folder.glob(pattern)) for pattern in needed) else None
+
+
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
@@ -121,4 +137,6 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
         raise InputError(f"'{repository}' is neither a folder nor a model that the hub shows you") from error
     except OSError as error:
         cause = str(error).strip().splitlines()[0]
-        raise InputError(f"'{repository}' is not a folder, and fetching it from the hub failed: {cause}") from error
+        raise InputError(
+            f"'{repository}' is not a folder, and fetching it from the hub failed: {cause}"
+        ) from error

@@ -52,28 +52,41 @@ class Tokenizer:
             ids += [id for id in self.encode(closing, special_tokens=False) if self._is_special(id)][:1]
         return set(ids)
 
+    def token_id(self, token: str) -> int | None:
+        """The id of a text that is a single token."""
+        id: int | None = self._tokenizer.convert_tokens_to_ids(token)
+        return id if id is not None and self._tokenizer.convert_ids_to_tokens(id) == token else None
+
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
         return ids
 
-    def encode_chat(self, message: str, *, answer_prefix: str = "") -> list[int]:
-        """One user turn, then the start of the answer. The template brings its own BOS."""
+    def encode_chat(self, message: str, *, answer_prefix: str = "", thinking: bool = False) -> list[int]:
+        """One user turn, then the start of the answer. BOS comes once, whether the template has it or not."""
         if not self.has_chat_template:
             raise InputError("this tokenizer has no chat template")
-        text = self._render([{"role": "user", "content": message}], add_generation_prompt=True)
-        return self.encode(text + answer_prefix, special_tokens=False)
+        text = self._render(
+            [{"role": "user", "content": message}], add_generation_prompt=True, thinking=thinking
+        )
+        ids = self.encode(text + answer_prefix, special_tokens=False)
+        return ids if ids[: len(self.bos_ids)] == self.bos_ids else self.bos_ids + ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
-        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=not special_tokens)
         return text
 
     def _is_special(self, id: int) -> bool:
         token = self._tokenizer.added_tokens_decoder.get(id)
         return token is not None and bool(token.special)
 
-    def _render(self, turns: list[dict[str, str]], add_generation_prompt: bool) -> str:
+    def _render(
+        self, turns: list[dict[str, str]], add_generation_prompt: bool, thinking: bool = False
+    ) -> str:
         text: str = self._tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=add_generation_prompt, date_string=_TEMPLATE_DATE
+            turns,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            enable_thinking=thinking,
+            date_string=_TEMPLATE_DATE,
         )
         return text

@@ -38,7 +38,9 @@ class _Tensors:
                 if name in self.left:
                     raise InputError(f"{self._owner} holds the weight {name} twice")
                 if dtype not in _FLOAT_DTYPES:
-                    raise InputError(f"{key} of {self._owner} is {dtype}; quantised weights are not supported")
+                    raise InputError(
+                        f"{key} of {self._owner} is {dtype}; quantised weights are not supported"
+                    )
                 self.left[name], self.dtypes[name] = (path, key), dtype
 
     def take(self, name: str, *shape: int) -> Tensor:
@@ -72,7 +74,9 @@ def load_decoder(checkpoint: Checkpoint, backend: Backend) -> Decoder:
         def part(kind: str) -> Tensor:
             return tensors.take(f"{name}.{kind}", hidden).to(backend.device, torch.float32)
 
-        return Norm(part("weight"), part("bias") if config.layer_norm else None, config.norm_eps, config.layer_norm)
+        return Norm(
+            part("weight"), part("bias") if config.layer_norm else None, config.norm_eps, config.layer_norm
+        )
 
     def linear(
         at: str, parts: Sequence[str], rows: Sequence[int], columns: int, bias: bool, grouped: bool = False
@@ -80,7 +84,9 @@ def load_decoder(checkpoint: Checkpoint, backend: Backend) -> Decoder:
         def joined(kind: str, *width: int) -> Tensor:
             heights = rows if len(parts) > 1 else [sum(rows)]
             pieces = zip(parts, heights, strict=True)
-            whole = torch.cat([tensors.take(f"{at}.{part}.{kind}", height, *width) for part, height in pieces])
+            whole = torch.cat(
+                [tensors.take(f"{at}.{part}.{kind}", height, *width) for part, height in pieces]
+            )
             return _ungroup(whole, rows, config.kv_heads) if grouped else whole
 
         return backend.pack(joined("weight", columns), joined("bias") if bias else None)
@@ -91,7 +97,9 @@ def load_decoder(checkpoint: Checkpoint, backend: Backend) -> Decoder:
             qkv=linear(at, names.qkv, qkv_widths, hidden, config.qkv_bias, names.qkv_grouped),
             out=linear(at, [names.out], [hidden], qkv_widths[0], config.out_bias),
             mlp_norm=norm(f"{at}.{names.mlp_norm}"),
-            mlp_in=linear(at, names.mlp_in, [config.mlp_hidden] * (1 + config.gated), hidden, config.mlp_bias),
+            mlp_in=linear(
+                at, names.mlp_in, [config.mlp_hidden] * (1 + config.gated), hidden, config.mlp_bias
+            ),
             mlp_out=linear(at, [names.mlp_out], [hidden], config.mlp_hidden, config.mlp_bias),
         )
 
@@ -115,7 +123,9 @@ def load_decoder(checkpoint: Checkpoint, backend: Backend) -> Decoder:
     )
     if tensors.left:
         some = ", ".join(sorted(tensors.left)[:3])
-        raise InputError(f"{checkpoint.name} has {len(tensors.left)} weights that its config has no use for: {some}")
+        raise InputError(
+            f"{checkpoint.name} has {len(tensors.left)} weights that its config has no use for: {some}"
+        )
     return decoder
 
 

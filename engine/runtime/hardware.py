@@ -42,5 +42,8 @@ def _auto_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         fast = [torch.bfloat16] if has_bfloat16_dot_products() else []
     else:
-        fast = [torch.float16, *([torch.bfloat16] if torch.cuda.get_device_capability(device) >= (8, 0) else [])]
+        fast = [
+            torch.float16,
+            *([torch.bfloat16] if torch.cuda.get_device_capability(device) >= (8, 0) else []),
+        ]
     return stored if stored in fast else torch.float32

@@ -10,9 +10,11 @@ from engine.requests import Completion, Generate, LogProbs, Score, StopReason
 class Job:
     """`cached` of its tokens are in the cache, and the scheduler feeds it up to `known`."""
 
-    def __init__(self, index: int, tokens: Sequence[int], scaling: str, prompt_len: int, total_len: int) -> None:
+    def __init__(
+        self, index: int, tokens: Sequence[int], scaling: str, prompt_len: int, total_len: int
+    ) -> None:
         self.index = index
-        self.tokens = array("q", tokens)
+        self.tokens = tokens
         self.scaling = scaling
         self.prompt_len = prompt_len
         self.total_len = total_len
@@ -24,14 +26,17 @@ class Job:
     @property
     def known(self) -> int:
         # The last token of all is never fed: nothing after it is predicted.
-        return min(len(self.tokens), self.total_len - 1)
+        return self.total_len - 1
+
+    def span(self, start: int, end: int) -> Sequence[int]:
+        return self.tokens[start:end]
 
 
 class Scoring(Job):
     def __init__(self, index: int, request: Score) -> None:
         length = len(request.tokens)
         super().__init__(index, request.tokens, request.scaling, request.context_len or length, length)
-        self._first_target = request.context_len or 1
+        self._first_target = length - request.last if request.last else request.context_len or 1
         self._log_probs = array("d")
 
     def unscored(self, end: int) -> range:
@@ -51,19 +56,28 @@ class Generation(Job):
         length = len(request.tokens)
         super().__init__(index, request.tokens, request.scaling, length, length + request.max_new_tokens)
         self._request = request
+        self._output: list[int] = []
         self._stop_ids = stop_ids
         self._decode = decode
 
     @property
+    def known(self) -> int:
+        return self.prompt_len + len(self._output)
+
+    def span(self, start: int, end: int) -> Sequence[int]:
+        generated = self._output[max(start - self.prompt_len, 0) : max(end - self.prompt_len, 0)]
+        return [*self.tokens[start:end], *generated]
+
+    @property
     def banned(self) -> Collection[int]:
-        return self._stop_ids if len(self.tokens) - self.prompt_len < self._request.min_new_tokens else ()
+        return self._stop_ids if len(self._output) < self._request.min_new_tokens else ()
 
     def append(self, token: int) -> None:
-        self.tokens.append(token)
-        at_limit = len(self.tokens) == self.total_len
+        self._output.append(token)
+        at_limit = self.known == self.total_len
         if not (token in self._stop_ids or at_limit or self._tail_holds_stop_string()):
             return
-        output = tuple(self.tokens[self.prompt_len :])
+        output = tuple(self._output)
         text = self._decode(output)
         cuts = [text.index(stop) for stop in self._request.stop_strings if stop in text]
         reason: StopReason = "stop_string" if cuts else "stop_id" if token in self._stop_ids else "length"
@@ -76,5 +90,5 @@ class Generation(Job):
             return False
         # A token holds at least a byte. The margin is for a cut character and a stripped leading space.
         reach = max(len(stop.encode()) for stop in stops) + 8
-        tail = self._decode(self.tokens[max(self.prompt_len, len(self.tokens) - reach) :])
+        tail = self._decode(self._output[-reach:])
         return any(stop in tail for stop in stops)

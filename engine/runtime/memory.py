@@ -60,5 +60,7 @@ class MemoryPlanner:
     def _workspace_bytes(self, all_tokens: int) -> int:
         """A generous bound on one step's activations and logits."""
         config, tokens = self.config, min(self.chunk_size, all_tokens)
-        per_token = 4 * config.mlp_hidden + 12 * max(config.hidden, config.heads * config.head_dim) + 3 * SLICE
+        per_token = (
+            4 * config.mlp_hidden + 12 * max(config.hidden, config.heads * config.head_dim) + 3 * SLICE
+        )
         return 4 * (tokens * per_token + 2 * min(tokens, MAX_RUNNING) * config.vocab)

@@ -40,7 +40,7 @@ class Step:
 
 
 def build_step(chunks: Sequence[Chunk], config: ModelConfig, backend: Backend) -> Step:
-    tokens = [token for chunk in chunks for token in chunk.job.tokens[chunk.start : chunk.end]]
+    tokens = [token for chunk in chunks for token in chunk.job.span(chunk.start, chunk.end)]
     slots = [c.job.pages[j // PAGE] * PAGE + j % PAGE for c in chunks for j in range(c.start, c.end)]
     built: dict[tuple[int, ...], Tables] = {}
     tables = []
@@ -54,7 +54,9 @@ def build_step(chunks: Sequence[Chunk], config: ModelConfig, backend: Backend) -
         [chunk.job.pages for chunk in chunks],
         group=config.heads // config.kv_heads,
     )
-    return Step(torch.tensor(tokens, device=backend.device), torch.tensor(slots, device=backend.device), batch, tables)
+    return Step(
+        torch.tensor(tokens, device=backend.device), torch.tensor(slots, device=backend.device), batch, tables
+    )
 
 
 class _TableBuilder:
@@ -88,7 +90,10 @@ class _TableBuilder:
         ]
         tables = []
         for band, copy in sorted({key for own in bands for key in own}):
-            rows = [own.get((band, copy)) or BandRows(i, i, i) for own, i in zip(bands, self._indices, strict=True)]
+            rows = [
+                own.get((band, copy)) or BandRows(i, i, i)
+                for own, i in zip(bands, self._indices, strict=True)
+            ]
             positions = [row.positions for row in rows]
             lo = self._join([row.lo for row in rows], torch.int32)
             hi = self._join([row.hi for row in rows], torch.int32)
@@ -104,9 +109,13 @@ class _TableBuilder:
         if all(plan.slopes is None for plan in self._plans):
             return None
         flat = torch.zeros(self._config.heads, dtype=torch.float64)
-        slopes = self._join([flat if plan.slopes is None else plan.slopes for plan in self._plans], torch.float32)
+        slopes = self._join(
+            [flat if plan.slopes is None else plan.slopes for plan in self._plans], torch.float32
+        )
         if all(key_map is identity for key_map in maps):
-            keys = torch.arange(self._key_count, dtype=torch.float32, device=self._device).expand(len(maps), -1)
+            keys = torch.arange(self._key_count, dtype=torch.float32, device=self._device).expand(
+                len(maps), -1
+            )
         else:
             j = token_indices(0, self._key_count)
             keys = self._join([per_token(key_map, j) for key_map in maps], torch.float32).view(len(maps), -1)

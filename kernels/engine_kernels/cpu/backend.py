@@ -58,7 +58,9 @@ class CpuBackend(Backend):
         assert residual.is_contiguous()
         out = torch.empty_like(residual, dtype=self._element)
         update = None if update is None else update.to(self._element).contiguous()
-        self._call("add_norm", out, residual, update, norm.weight, norm.bias, norm.eps, norm.centered, *out.shape)
+        self._call(
+            "add_norm", out, residual, update, norm.weight, norm.bias, norm.eps, norm.centered, *out.shape
+        )
         return out.to(self.dtype)
 
     def activate(self, x: Tensor, activation: str, gated: bool) -> Tensor:

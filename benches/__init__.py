@@ -1,0 +1,1 @@
+"""Benchmarks. Run them from a checkout, on an otherwise idle machine."""

@@ -1,0 +1,1 @@
+"""The command line that joins a suite to an engine."""

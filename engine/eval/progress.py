@@ -1,0 +1,60 @@
+"""Shows how far a run is and how long is left: a bar on a terminal, occasional lines in a log."""
+
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class RunProgress:
+    def __init__(self, console: Console, samples: int) -> None:
+        self._console, self._samples = console, samples
+        self._finished = 0
+        self._started = self._last_line = time.monotonic()
+        self._bar = Progress(
+            BarColumn(),
+            TextColumn("{task.description}"),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("starting", total=1)
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+        if kind is None:
+            self._console.print(
+                f"Ran {self._samples:,} samples in {_clock(time.monotonic() - self._started)}."
+            )
+
+    def sample_finished(self) -> None:
+        self._finished += 1
+
+    def update(self, share: float) -> None:
+        now = time.monotonic()
+        left = (now - self._started) * (1 - share) / share
+        text = f"{share:4.0%}  {self._finished:,} of {self._samples:,} samples, about {_clock(left)} left"
+        self._bar.update(self._task, completed=share, description=text)
+        # Lines thin out as a run goes on, so that a day's log stays short.
+        interval = max(_SECONDS_BETWEEN_LINES, (now - self._started) / 20)
+        if not self._console.is_terminal and now - self._last_line > interval:
+            self._console.print(text)
+            self._last_line = now
+
+
+def _clock(seconds: float) -> str:
+    minutes, whole = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {whole} s" if minutes else f"{whole} s"

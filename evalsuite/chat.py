@@ -1,0 +1,110 @@
+"""Chat formats: how a prompt is wrapped, and which part of the output is the answer."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from evalsuite.errors import SuiteError
+from evalsuite.model import Tokenizer
+
+log = logging.getLogger(__name__)
+
+THOUGHT_START, THOUGHT_END = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class TextFormat:
+    before: str = ""
+    after: str = ""
+    stop_token: str | None = None
+    clean: Callable[[str], str] = str
+
+
+def _system_line(asker: str) -> str:
+    """The line that Vicuna and XGen were trained with. One changed byte would change their scores."""
+    return (
+        f"A chat between a curious {asker} and an artificial intelligence assistant. "
+        f"The assistant gives helpful, detailed, and polite answers to the {asker}'s questions."
+    )
+
+
+_VICUNA = TextFormat(f"{_system_line('user')} USER: ", " ASSISTANT:")
+# The formats with which LongBench's baselines were published.
+_TEXT_FORMATS = {
+    "none": TextFormat(),
+    "llama2": TextFormat("[INST]", "[/INST]"),
+    "vicuna": _VICUNA,
+    "longchat": _VICUNA,
+    "xgen": TextFormat(
+        f"{_system_line('human')}\n\n ### Human: ",
+        "\n###",
+        clean=lambda text: text.strip().replace("Assistant:", ""),
+    ),
+    "internlm": TextFormat("<|User|>:", "<eoh>\n<|Bot|>:", "<eoa>", lambda text: text.partition("<eoa>")[0]),
+    "chatglm2": TextFormat("[Round 1]\n\n问：", "\n\n答："),
+}
+CHAT_FORMATS = ("checkpoint", *_TEXT_FORMATS, "chatglm3")
+
+
+class Chat:
+    """A format bound to a tokenizer. With no name, it is the checkpoint's template if there is one."""
+
+    def __init__(self, tokenizer: Tokenizer, name: str | None, thinking: bool) -> None:
+        self._tokenizer = tokenizer
+        self.name = name or ("checkpoint" if tokenizer.has_chat_template else "none")
+        self.thinking = thinking
+        self._format = _TEXT_FORMATS.get(self.name, TextFormat())
+        if self.name == "checkpoint" and not tokenizer.has_chat_template:
+            raise SuiteError("--chat-format checkpoint: this tokenizer has no chat template")
+        if thinking and self.name != "checkpoint":
+            raise SuiteError(
+                f"--thinking needs the checkpoint's chat template, and the format is '{self.name}'"
+            )
+        if self.name not in ("checkpoint", "none") and not tokenizer.has_chat_template:
+            log.warning(
+                "The checkpoint ships no chat template. Check that it is the chat model, not the base."
+            )
+
+    @property
+    def stop_ids(self) -> set[int]:
+        tokens = ["<|user|>", "<|observation|>"] if self.name == "chatglm3" else [self._format.stop_token]
+        return {id for token in tokens if token and (id := self._tokenizer.token_id(token)) is not None}
+
+    def encode(self, message: str, answer_prefix: str = "") -> list[int]:
+        if self.name == "checkpoint":
+            # A forced start of the answer would leave no room for the thought.
+            prefix = "" if self.thinking else answer_prefix
+            return self._tokenizer.encode_chat(message, answer_prefix=prefix, thinking=self.thinking)
+        if self.name == "chatglm3":
+            return self._encode_chatglm3(message, answer_prefix)
+        cue = f" {answer_prefix}" if answer_prefix else ""
+        return self._tokenizer.encode(f"{self._format.before}{message}{self._format.after}{cue}")
+
+    def clean(self, text: str, ids: Sequence[int]) -> str:
+        return self._format.clean(text)
+
+    def after_thought(self, prompt: Sequence[int], text: str, ids: Sequence[int]) -> str | None:
+        """None if a thought was begun and not ended."""
+        # The marks may be special tokens, which `text` lacks.
+        end_id = self._tokenizer.token_id(THOUGHT_END)
+        if end_id is not None and end_id in ids:
+            return self._tokenizer.decode(ids[ids.index(end_id) + 1 :]).lstrip("\n")
+        if THOUGHT_END in text:
+            return text.partition(THOUGHT_END)[2].lstrip("\n")
+        # Some templates open the thought themselves.
+        opened = self._tokenizer.decode(prompt[-16:], special_tokens=True).rstrip().endswith(THOUGHT_START)
+        return None if opened or THOUGHT_START in self._tokenizer.decode(ids, special_tokens=True) else text
+
+    def _encode_chatglm3(self, message: str, answer_prefix: str) -> list[int]:
+        """This format is made of ids: each part is encoded by itself."""
+        user, assistant = map(self._tokenizer.token_id, ("<|user|>", "<|assistant|>"))
+        if user is None or assistant is None:
+            raise SuiteError(
+                "--chat-format chatglm3 needs a tokenizer with <|user|> and <|assistant|> tokens"
+            )
+
+        def ids(text: str) -> list[int]:
+            return self._tokenizer.encode(text, special_tokens=False)
+
+        cue = ids("\n") + ids(answer_prefix) if answer_prefix else []
+        return [*self._tokenizer.bos_ids, user, *ids("\n"), *ids(message), assistant, *cue]

@@ -1,0 +1,124 @@
+"""`python -m evalsuite`: score, export and download. None of them imports torch."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from evalsuite.data.downloads import write_atomically
+from evalsuite.errors import SuiteError
+from evalsuite.options import Options, add_scoring_flags
+from evalsuite.results import group_by
+from evalsuite.samples import Record
+from evalsuite.store import RunFolder
+from evalsuite.suites import SUITES, open_suite
+from evalsuite.suites.base import Benchmark, Suite
+from evalsuite.terminal import Parser, run_command
+
+_BENCHMARKS = [name for name, suite in SUITES.items() if issubclass(suite, Benchmark)]
+
+
+def main(arguments: Sequence[str] | None = None, prog: str = "python -m evalsuite") -> int:
+    def command() -> None:
+        flags = _parser(prog).parse_args(arguments)
+        flags.run(flags)
+
+    return run_command(command)
+
+
+def _parser(prog: str) -> Parser:
+    parser = Parser(prog=prog, allow_abbrev=False)
+    verbs = parser.add_subparsers(required=True, metavar="VERB")
+
+    def verb(name: str, run: object, help: str) -> argparse.ArgumentParser:
+        sub = verbs.add_parser(name, help=help, description=help, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        sub.add_argument("--tasks", nargs="+", metavar="A,B", help="only these tasks")
+        return sub
+
+    score = verb("score", _score, "score a run folder, or predictions saved by a benchmark's own scripts")
+    score.add_argument("folder", metavar="DIR")
+    score.add_argument("--suite", help=f"{', '.join(_BENCHMARKS)}; a run folder knows its own")
+    score.add_argument("--json", action="store_true", help="results on stdout as JSON")
+    add_scoring_flags(score)
+
+    export = verb("export", _export, "write a run's predictions in the benchmark's own format")
+    export.add_argument("folder", metavar="RUN")
+    export.add_argument("--out", required=True, metavar="DIR", help="where the official scorer is to be run")
+    export.add_argument("--suite", help="a run folder knows its own")
+
+    download = verb(
+        "download", _download, "fetch data and templates into HF_HOME, for a node with no network"
+    )
+    download.add_argument("names", nargs="*", metavar="SUITE", help=f"default: {', '.join(_BENCHMARKS)}")
+    download.add_argument("--suite", nargs="+", default=[], help="the same, as a flag")
+    download.add_argument("--data-revision", metavar="R", help="another revision of M4LE")
+    return parser
+
+
+def _benchmark(name: str, options: Options, job: str) -> Benchmark:
+    suite = open_suite(name, options)
+    if not isinstance(suite, Benchmark):
+        raise SuiteError(f"{suite.name} has no {job}; {', '.join(_BENCHMARKS)} have")
+    return suite
+
+
+def _read_run(flags: argparse.Namespace) -> tuple[Suite, list[Record], dict[str, Any]]:
+    folder = RunFolder(flags.folder)
+    manifest, options = folder.manifest(), Options.from_flags(flags)
+    if flags.suite and flags.suite.lower() != manifest["suite"]:
+        raise SuiteError(f"{flags.folder} is a run of {manifest['suite']}, not {flags.suite}")
+    as_run = {name: value for name, value in manifest["scoring"].items() if name not in options.given()}
+    suite = open_suite(manifest["suite"], replace(options, **as_run))
+    records = [record for record in folder.records() if not options.tasks or record.task in suite.tasks]
+    if not records:
+        raise SuiteError(f"{flags.folder} holds no samples{' of those tasks' if options.tasks else ' yet'}")
+    return suite, records, manifest
+
+
+def _score(flags: argparse.Namespace) -> None:
+    from evalsuite.output import report
+
+    if RunFolder(flags.folder).exists:
+        suite, records, manifest = _read_run(flags)
+    elif not Path(flags.folder).expanduser().exists():
+        raise SuiteError(f"{flags.folder} does not exist")
+    elif not flags.suite:
+        raise SuiteError(
+            f"{flags.folder} is not a run folder, so name its suite: --suite {'|'.join(_BENCHMARKS)}"
+        )
+    else:
+        suite = benchmark = _benchmark(flags.suite, Options.from_flags(flags), "prediction format of its own")
+        model, manifest = Path(flags.folder).resolve().name, {"suite": suite.name}
+        records = [replace(record, model=model) for record in benchmark.read_predictions(flags.folder)]
+    report(suite, [suite.scored(record) for record in records], manifest, flags.json)
+
+
+def _export(flags: argparse.Namespace) -> None:
+    suite, records, _ = _read_run(flags)
+    benchmark = _benchmark(suite.name, suite.options, "official format")
+    files: dict[Path, bytes] = {}
+    for (model, scaling), own in group_by(records, lambda record: (record.model, record.scaling)).items():
+        name = re.sub(r"[^\w.+=-]+", "_", f"{model}--{scaling}").strip("._")
+        for path, rows in benchmark.export(own).items():
+            target = Path(flags.out).expanduser() / path.parent / name / path.name
+            content = "".join(json.dumps(row) + "\n" for row in rows).encode()
+            if files.setdefault(target, content) != content or (
+                target.is_file() and target.read_bytes() != content
+            ):
+                raise SuiteError(f"{target} would be overwritten with other predictions; name another --out")
+    for target, content in files.items():
+        write_atomically(target, content)
+    for folder, own_files in group_by(files, lambda target: target.parent).items():
+        print(f"{folder}: {len(own_files)} tasks")
+
+
+def _download(flags: argparse.Namespace) -> None:
+    names = [name for part in flags.names + flags.suite for name in part.split(",")] or _BENCHMARKS
+    benchmarks = [_benchmark(name, Options.from_flags(flags), "data to download") for name in names]
+    for benchmark in benchmarks:
+        for place in benchmark.stage():
+            print(f"{benchmark.name}: {place}")

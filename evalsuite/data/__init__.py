@@ -1,0 +1,1 @@
+"""Reading local files and fetching the benchmarks."""

@@ -1,0 +1,93 @@
+"""Fetches the authors' files at pinned revisions, checks them, and keeps them under HF_HOME.
+
+A file that is already there is used without opening a socket.
+"""
+
+import hashlib
+import http.client
+import os
+import re
+import tempfile
+import urllib.request
+from pathlib import Path
+
+from evalsuite.errors import SuiteError
+
+_GITHUB = "https://raw.githubusercontent.com"
+_TIMEOUT_SECONDS = 10
+
+
+def is_commit(revision: str) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+def hub_file(dataset: str, revision: str, path: str, sha256: str | None = None) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(dataset, path, revision=revision, repo_type="dataset")
+    try:
+        fresh = not isinstance(cached, str)
+        file = Path(
+            hf_hub_download(dataset, path, repo_type="dataset", revision=revision) if fresh else str(cached)
+        )
+    except Exception as error:  # the HTTP client's errors share no base class with the hub's
+        raise download_error(f"{path} of {dataset}", error) from error
+    # The cache names a large file after the sha256 that the hub lists for it.
+    listed = file.resolve().name
+    expected = sha256 or (listed if re.fullmatch("[0-9a-f]{64}", listed) else None)
+    with file.open("rb") as stream:
+        found = hashlib.file_digest(stream, "sha256").hexdigest()
+    if expected and found != expected:
+        file.resolve().unlink()
+        file.unlink(missing_ok=True)
+        raise _wrong_hash(f"{path} of {dataset}", found, expected)
+    return file
+
+
+def github_file(repository: str, commit: str, path: str, sha256: str) -> Path:
+    """LONGSCORE_GITHUB_ENDPOINT names a mirror, as HF_ENDPOINT does for the hub."""
+    from huggingface_hub import constants
+
+    file = asset(f"{sha256[:16]}-{Path(path).name}")
+    if file.is_file() and hashlib.sha256(file.read_bytes()).hexdigest() == sha256:
+        return file
+    url = f"{os.environ.get('LONGSCORE_GITHUB_ENDPOINT', _GITHUB)}/{repository}/{commit}/{path}"
+    if constants.HF_HUB_OFFLINE:
+        raise download_error(url, OSError("HF_HUB_OFFLINE is set"))
+    try:
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+            content = response.read()
+    except (OSError, http.client.HTTPException) as error:
+        raise download_error(url, error) from error
+    if (found := hashlib.sha256(content).hexdigest()) != sha256:
+        raise _wrong_hash(url, found, sha256)
+    write_atomically(file, content)
+    return file
+
+
+def asset(name: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE) / "longscore" / name
+
+
+def write_atomically(file: Path, content: bytes) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as scratch:
+            (Path(scratch) / file.name).write_bytes(content)
+            (Path(scratch) / file.name).replace(file)
+    except OSError as error:
+        raise SuiteError(f"cannot write {file}: {error.strerror}") from error
+
+
+def download_error(what: str, error: Exception) -> SuiteError:
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return SuiteError(
+        f"cannot download {what}: {cause.rstrip('.')}. With no network, stage it with "
+        "`python -m evalsuite download`, or name local files with --data and --prompts"
+    )
+
+
+def _wrong_hash(what: str, found: str, expected: str) -> SuiteError:
+    return SuiteError(f"{what} has sha256 {found}, not {expected}. It was discarded; run again to retry")

@@ -1,0 +1,156 @@
+"""Rows of JSON lines, a JSON array, a CSV file or a hub data set, with checked access to their fields."""
+
+import ast
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from evalsuite.data.files import CSV_SUFFIXES, File, parse_json, read_text, suffix
+from evalsuite.errors import SuiteError
+
+HUB_PREFIX = "hf:"
+_HEADER_WITHIN = 20  # lines
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Row:
+    """Field names are matched whatever their case. `place` says where the row is, for messages."""
+
+    def __init__(self, values: object, place: str, index: int, from_csv: bool = False) -> None:
+        if not isinstance(values, Mapping):
+            raise SuiteError(f"{place}: expected an object with named fields, not {str(values)[:40]!r}")
+        self._values = {_plain(name): value for name, value in values.items()} | dict(values)
+        self._names = list(values)
+        self._from_csv = from_csv
+        self.place = place
+        self.index = index
+
+    @property
+    def id(self) -> str:
+        return self.text("_id") if self.has("_id") else str(self.index)
+
+    def has(self, name: str) -> bool:
+        return self._get(name) is not None
+
+    def text(self, name: str) -> str:
+        return self._as_text(self._required(name), name)
+
+    def texts(self, name: str) -> list[str]:
+        """A bare value counts as a list of one."""
+        value = self._required(name)
+        if self._from_csv:
+            value = _list_in_cell(value)
+        if isinstance(value, Mapping) and "text" in value:  # SQuAD's form
+            value = value["text"]
+        if value in ([], ""):
+            raise self.error(f"'{name}' is empty")
+        return [self._as_text(item, name) for item in (value if isinstance(value, list) else [value])]
+
+    def integer(self, name: str) -> int:
+        text = self.text(name).strip().removesuffix(".0")
+        if not text.isdecimal():
+            raise self.error(f"'{name}' should be a whole number, not '{text}'")
+        return int(text)
+
+    def error(self, problem: str) -> SuiteError:
+        return SuiteError(f"{self.place}: {problem}")
+
+    def _get(self, name: str) -> Any:
+        return self._values.get(name, self._values.get(_plain(name)))
+
+    def _required(self, name: str) -> Any:
+        if not self.has(name):
+            raise self.error(f"'{name}' is missing or null; the row has {', '.join(self._names)}")
+        return self._get(name)
+
+    def _as_text(self, value: object, name: str) -> str:
+        if not isinstance(value, str | int | float):
+            raise self.error(f"'{name}' should hold text, not {str(value)[:40]!r}")
+        if _SURROGATE.search(str(value)):
+            raise self.error(f"'{name}' holds half of a surrogate pair, which is not a character")
+        return str(value)
+
+
+def read_rows(file: File, columns: Sequence[Sequence[str]]) -> list[Row]:
+    """A CSV file's header is the first line that has, for each entry of `columns`, one of its names."""
+    text = read_text(file)
+    rows = list(_csv_rows(text, file, columns) if suffix(file) in CSV_SUFFIXES else _json_rows(text, file))
+    if not rows:
+        raise SuiteError(f"{file}, line 1: the file has no rows")
+    return rows
+
+
+def read_hub_rows(source: str, revision: str | None) -> Iterator[Row]:
+    """`source` is hf:ID[:CONFIG[:SPLIT]]. The split defaults to test."""
+    import datasets
+
+    name, config, split = (source.removeprefix(HUB_PREFIX).split(":", 2) + ["", ""])[:3]
+    try:
+        rows = datasets.load_dataset(name, config or None, split=split or "test", revision=revision)
+    except Exception as error:  # its errors share no base class
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise SuiteError(f"cannot load {source} (hf:ID[:CONFIG[:SPLIT]]): {cause}") from error
+    return (Row(values, f"{source}, row {index + 1}", index) for index, values in enumerate(rows))
+
+
+def _json_rows(text: str, file: File) -> Iterator[Row]:
+    if text.lstrip().startswith("["):
+        for index, values in enumerate(parse_json(text, file)):
+            yield Row(values, f"{file}, item {index + 1}", index)
+        return
+    # Not splitlines: a string may hold U+2028 and its like.
+    lines = ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+    for index, (number, line) in enumerate(lines):
+        yield Row(parse_json(line, file, number), f"{file}, line {number}", index)
+
+
+def _csv_rows(text: str, file: File, columns: Sequence[Sequence[str]]) -> Iterator[Row]:
+    csv.field_size_limit(2**31 - 1)
+    lines = io.StringIO(text)
+    header_line, delimiter, header = _find_header(lines, file, columns)
+    named = [_plain(name) for name in header if name]
+    if len(set(named)) < len(named):
+        raise SuiteError(f"{file}, line {header_line}: two columns have the same name")
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    index, line = 0, header_line + 1
+    try:
+        for cells in reader:
+            place, line = f"{file}, line {line}", header_line + reader.line_num + 1
+            if not "".join(cells).strip() or cells == header:
+                continue
+            if len(cells) < len(named) or "".join(cells[len(header) :]).strip():
+                raise SuiteError(f"{place}: it has {len(cells)} cells, and the header has {len(header)}")
+            yield Row(dict(zip(header, cells, strict=False)), place, index, from_csv=True)
+            index += 1
+    except csv.Error as error:
+        raise SuiteError(f"{file}, line {line}: not valid CSV, or cut off ({error})") from error
+
+
+def _find_header(
+    lines: io.StringIO, file: File, columns: Sequence[Sequence[str]]
+) -> tuple[int, str, list[str]]:
+    for number in range(1, _HEADER_WITHIN + 1):
+        line = lines.readline()
+        for delimiter in ",;\t|":
+            header = next(csv.reader([line], delimiter=delimiter))
+            names = set(map(_plain, header))
+            if all(names.intersection(map(_plain, spellings)) for spellings in columns):
+                return number, delimiter, header
+    wanted = ", ".join(" or ".join(spellings) for spellings in columns)
+    raise SuiteError(f"{file}, line 1: found no header that has these columns: {wanted}")
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def _list_in_cell(cell: str) -> object:
+    """A list of strings, as JSON or pandas writes one into a cell. Anything else is the text itself."""
+    if not cell.lstrip().startswith(('["', "['")):
+        return cell
+    try:
+        return ast.literal_eval(cell.strip())
+    except (SyntaxError, ValueError):
+        return cell

@@ -1,0 +1,119 @@
+"""The three metrics that go by the name ROUGE-L. They give different values.
+
+Longest common subsequences are found a row at a time on integers used as bit vectors (Hyyro, 2004).
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from evalsuite.metrics.words import segment
+
+_CHINESE_SENTENCE_END = re.compile(r"([。！？?]|\.{6})(.)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Overlap:
+    precision: float = 0.0
+    recall: float = 0.0
+
+    @property
+    def f(self) -> float:
+        return 2 * self.precision * self.recall / (self.precision + self.recall + 1e-8)
+
+
+def rouge_l(output: str, reference: str) -> Overlap:
+    """As the `rouge` package 1.0.1 has it, which LongBench and M4LE use.
+
+    It counts the distinct words that lie on the subsequence of any pair of sentences.
+    """
+    outputs, references = _sentences(output.split(".")), _sentences(reference.split("."))
+    if not outputs or not references:
+        return Overlap()
+    columns = [(_positions(words), len(words)) for words in dict.fromkeys(map(tuple, outputs))]
+    output_words = {word for words in outputs for word in words}
+    matched: set[str] = set()
+    for words in references:
+        unmatched = output_words.intersection(words) - matched
+        for positions, width in columns:
+            if not unmatched:
+                break
+            if not positions.keys().isdisjoint(unmatched):
+                common = set(_common_subsequence(words, positions, width))
+                matched |= common
+                unmatched -= common
+    reference_words = {word for words in references for word in words}
+    return Overlap(len(matched) / len(output_words), len(matched) / len(reference_words))
+
+
+def segmented_rouge_l(output: str, reference: str) -> Overlap:
+    """The same over jieba's words, as LongBench scores Chinese."""
+    return rouge_l(" ".join(segment(output)), " ".join(segment(reference)))
+
+
+def chinese_rouge_l(output: str, reference: str) -> Overlap:
+    """As the `rouge_chinese` package has it, which M4LE uses: one subsequence over all of jieba's words."""
+
+    def words(text: str) -> list[str]:
+        lines = _CHINESE_SENTENCE_END.sub("\\1\n\\2", " ".join(segment(text))).rstrip().split("\n")
+        return [word for sentence in _sentences(lines) for word in sentence]
+
+    found, wanted = words(output), words(reference)
+    if not found or not wanted:
+        return Overlap()
+    *_, last_row = _rows(wanted, _positions(found), len(found))
+    length = len(found) - last_row.bit_count()
+    return Overlap(length / len(found), length / len(wanted))
+
+
+def google_rouge_l(output: str, reference: str, chinese: bool = False) -> float:
+    """The F value of `rouge-score`, unstemmed. Its own tokenizer drops Chinese, which gets jieba's words."""
+    return float(_google_scorer(chinese)(reference, output)["rougeL"].fmeasure)
+
+
+@functools.cache
+def _google_scorer(chinese: bool) -> Callable[[str, str], Any]:
+    from rouge_score import rouge_scorer, tokenizers
+
+    words = SimpleNamespace(tokenize=lambda text: " ".join(segment(text)).split())
+    tokenizer = words if chinese else tokenizers.DefaultTokenizer(use_stemmer=False)
+    score: Callable[[str, str], Any] = rouge_scorer.RougeScorer(["rougeL"], tokenizer=tokenizer).score
+    return score
+
+
+def _sentences(pieces: Sequence[str]) -> list[list[str]]:
+    # Both packages count a piece of only white space as one empty word.
+    return [piece.split() or [""] for piece in pieces if piece]
+
+
+def _positions(words: Sequence[str]) -> dict[str, int]:
+    positions: dict[str, int] = {}
+    for index, word in enumerate(words):
+        positions[word] = positions.get(word, 0) | 1 << index
+    return positions
+
+
+def _rows(words: Sequence[str], positions: dict[str, int], width: int) -> Iterator[int]:
+    """The rows of the usual table. Bit j is clear where the subsequence grows at column j."""
+    row = full = (1 << width) - 1
+    for word in words:
+        if hits := row & positions.get(word, 0):
+            row = ((row + hits) | (row - hits)) & full
+        yield row
+
+
+def _common_subsequence(words: Sequence[str], positions: dict[str, int], width: int) -> Iterator[str]:
+    """Walks back as the package does, since its ties decide which words count: match, else left, else up."""
+    reach = (1 << width) - 1
+    for word, row in zip(reversed(words), reversed(list(_rows(words, positions, width))), strict=True):
+        hits = positions.get(word, 0)
+        column = ((hits | ~row) & reach).bit_length()
+        if not column:
+            return
+        if hits >> (column - 1) & 1:
+            yield word
+            column -= 1
+        reach = (1 << column) - 1

@@ -1,0 +1,186 @@
+"""Prints results: tables for people, and with --json one object on stdout."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from evalsuite.results import OVERALL, Result, group_by, shares
+from evalsuite.samples import Length, Record
+from evalsuite.suites.base import Suite
+from evalsuite.terminal import console
+
+_SHARE_PHRASES = {
+    "cut_share": "were cut",
+    "past_window_share": "passed the window",
+    "output_cap_share": "hit the output cap",
+    "unfinished_thought_share": "never ended their thought",
+}
+
+
+def report(suite: Suite, records: Sequence[Record], manifest: Mapping[str, Any], as_json: bool) -> None:
+    results = suite.results(records)
+    out = console(sys.stderr if as_json else sys.stdout)
+    models = manifest.get("models", {})
+    for model, own in group_by(results, lambda row: row.model).items():
+        settings = models.get(model, {})
+        out.print(f"\n{model} on {suite.name}", style="bold")
+        _print_model(out, own, settings.get("window"), suite.k)
+        if not _comparable(settings):
+            out.print(
+                f"Templates: {settings['protocol']['templates']}. Not comparable with published scores."
+            )
+        if suite.scoring:
+            out.print(
+                "Scoring: " + ", ".join(f"{name} {value}" for name, value in suite.scoring.items()) + "."
+            )
+        if suite.name != "quick":
+            _print_shares(out, [record for record in records if record.model == model])
+    if as_json:
+        rows = [
+            row.as_json() | ({} if _comparable(models.get(row.model, {})) else {"comparable": False})
+            for row in results
+        ]
+        print(json.dumps({"results": rows, **manifest, "scoring": suite.scoring}, indent=1))
+
+
+def _comparable(settings: Mapping[str, Any]) -> bool:
+    return bool(settings.get("protocol", {}).get("templates", "official") == "official")
+
+
+def _print_model(out: Console, results: Sequence[Result], window: int | None, k: int) -> None:
+    if all(row.length is None for row in results):
+        out.print(_methods_across(results))
+    elif {row.task for row in results} <= {"perplexity", "passkey", OVERALL}:
+        _print_generated_tasks(out, results, window)
+    else:
+        out.print(_lengths_across(results, k, lambda row: row.score, "slope"))
+        if "normalized" in results[0].details:
+            out.print(
+                "Normalised against the reference at 1k, where 50 is level (the formula is unconfirmed)"
+            )
+            out.print(_lengths_across(results, k, lambda row: row.details["normalized"], "normalized_slope"))
+    if any(row.partial for row in results):
+        out.print("* partial: over fewer tasks than the benchmark defines for it.")
+    if any(row.details.get("unanswered") for row in results):
+        out.print("? incomplete: rows with no output were left out.")
+
+
+def _table(left: Sequence[str], right: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=False)
+    for name in left:
+        table.add_column(Text(name), overflow="fold")
+    for name in right:
+        table.add_column(Text(name), justify="right", overflow="fold")
+    return table
+
+
+def _figure(row: Result | None, value: Callable[[Result], float] = lambda row: row.score) -> str:
+    if row is None:
+        return ""
+    return f"{'*' if row.partial else ''}{'?' if row.details.get('unanswered') else ''}{value(row):,.2f}"
+
+
+def _counts(rows: Sequence[Result]) -> str:
+    fewest, most = min(row.n for row in rows), max(row.n for row in rows)
+    return f"{most:,}" if fewest == most else f"{fewest:,}-{most:,}"
+
+
+def _length_name(length: Length, k: int) -> str:
+    if isinstance(length, int):
+        return f"{length // k}k" if length % k == 0 else f"{length:,}"
+    return length or "all"
+
+
+def _add_row(table: Table, first: Result, previous: Result | None, cells: Sequence[str]) -> None:
+    """A blank row parts the tasks from each kind of aggregate."""
+
+    def kind(row: Result) -> str | None:
+        return None if row.tasks is None else row.task.partition(":")[0]
+
+    if previous and kind(previous) != kind(first):
+        table.add_row()
+    table.add_row(*map(Text, cells), style="bold" if first.task == OVERALL else None)
+
+
+def _in_task_order(results: Sequence[Result]) -> list[list[Result]]:
+    by_task = group_by(results, lambda row: row.task).values()
+    return sorted(by_task, key=lambda rows: (rows[0].tasks is not None, rows[0].task == OVERALL))
+
+
+def _methods_across(results: Sequence[Result]) -> Table:
+    methods = list(dict.fromkeys(row.scaling for row in results))
+    table, previous = _table(["task", "metric"], ["n", *(method or "score" for method in methods)]), None
+    for rows in _in_task_order(results):
+        by_method = {row.scaling: row for row in rows}
+        figures = [_figure(by_method.get(method)) for method in methods]
+        _add_row(
+            table,
+            rows[0],
+            previous,
+            [rows[0].task, rows[0].details.get("metric", ""), _counts(rows), *figures],
+        )
+        previous = rows[0]
+    return table
+
+
+def _lengths_across(results: Sequence[Result], k: int, value: Callable[[Result], float], slope: str) -> Table:
+    # Named bins, such as "4-8k", sort as text.
+    lengths: list[Length] = [*sorted({row.length for row in results if row.length}), None]
+    several = len({row.scaling for row in results}) > 1
+    sloped = any(row.details.get(slope) is not None for row in results)
+    names = ["n", *(_length_name(length, k) for length in lengths), *["slope"] * sloped]
+    table, previous = _table(["task", *["method"] * several], names), None
+    for of_task in _in_task_order(results):
+        for index, (method, rows) in enumerate(group_by(of_task, lambda row: row.scaling).items()):
+            by_length = {row.length: row for row in rows}
+            whole = by_length[None]
+            cells = ["" if index else whole.task, *[method] * several, f"{whole.n:,}"]
+            cells += [_figure(by_length.get(length), value) for length in lengths]
+            if whole.details.get(slope) is not None:
+                cells.append(f"{whole.details[slope]:+.2f}")
+            _add_row(table, whole, previous, cells)
+            previous = whole
+    return table
+
+
+def _print_generated_tasks(out: Console, results: Sequence[Result], window: int | None) -> None:
+    """One table of methods by lengths, with a block for each task."""
+    at_lengths = [row for row in results if isinstance(row.length, int)]
+    lengths = sorted({int(row.length or 0) for row in at_lengths})
+    past = [length for length in lengths if window and length > window]
+    table = _table(["", "method"], [_length_name(n, 1024) + " >" * (n in past) for n in lengths])
+    by_depth = any(row.suite == "passkey" for row in results)
+    for block, (task, of_task) in enumerate(group_by(at_lengths, lambda row: row.task).items()):
+        if block:
+            table.add_row()
+        title = "perplexity (lower is better)" if task == "perplexity" else "passkey (% found)"
+        for index, (method, rows) in enumerate(group_by(of_task, lambda row: row.scaling).items()):
+            cells = {row.length: row for row in rows}
+            table.add_row("" if index else title, Text(method), *(_figure(cells.get(n)) for n in lengths))
+            for depth in sorted({d for row in rows if by_depth for d in row.details["by_depth"]}, key=float):
+                scores = (cells[n].details["by_depth"].get(depth) if n in cells else None for n in lengths)
+                figures = ("" if score is None else f"{score:.2f}" for score in scores)
+                table.add_row("", f"  depth {float(depth):.0%}", *figures, style="dim")
+        counts = group_by(of_task, lambda row: row.length)
+        table.add_row(
+            "", "(samples)", *(_counts(counts[n]) if n in counts else "" for n in lengths), style="dim"
+        )
+    out.print(table)
+    if past:
+        out.print(f"> past the model's window of {window:,} tokens.")
+
+
+def _print_shares(out: Console, records: Sequence[Record]) -> None:
+    for method, own in group_by(records, lambda record: record.scaling).items():
+        found = shares(own)
+        if not found.get("unfinished_thought_share"):
+            found.pop("unfinished_thought_share", None)
+        if "cut_share" in found:
+            counts = (f"{found[key]:.1%} {phrase}" for key, phrase in _SHARE_PHRASES.items() if key in found)
+            out.print(f"{method}: of {len(own):,} samples, {', '.join(counts)}.")

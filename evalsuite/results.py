@@ -1,0 +1,87 @@
+"""Scores of tasks and of groups of tasks, made from records."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from typing import Any, TypeVar
+
+from evalsuite.samples import Length, Record
+
+_Key = TypeVar("_Key", bound=Hashable)
+_Item = TypeVar("_Item")
+
+OVERALL = "overall"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    model: str = ""
+    scaling: str = ""
+    suite: str = ""
+    task: str
+    length: Length = None
+    n: int
+    score: float
+    # Only for an aggregate: the tasks in it, and whether the benchmark defines it over more.
+    tasks: list[str] | None = None
+    partial: bool | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        values = asdict(self)
+        details = values.pop("details")
+        return {
+            name: value for name, value in values.items() if value is not None or name == "length"
+        } | details
+
+
+def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def mean_score(records: Sequence[Record]) -> float:
+    return fmean(record.score or 0.0 for record in records)
+
+
+def cell(records: Sequence[Record], length: Length, score: float, **details: Any) -> Result:
+    """The result of one task's records."""
+    return Result(
+        task=records[0].task, length=length, n=len(records), score=score, details=details | shares(records)
+    )
+
+
+def shares(records: Sequence[Record]) -> dict[str, float]:
+    """How often something happened that can explain a score, where the records tell."""
+    if any(record.prompt_tokens is None for record in records):
+        return {}
+    found = {"past_window_share": fmean(bool(record.past_window) for record in records)}
+    if generated := [record for record in records if record.stop_reason]:
+        found["cut_share"] = fmean(bool(record.cut_tokens) for record in generated)
+        found["output_cap_share"] = fmean(record.stop_reason == "length" for record in generated)
+        found["unfinished_thought_share"] = fmean(bool(record.unfinished_thought) for record in generated)
+    return found
+
+
+def aggregate(name: str, groups: Sequence[Collection[str]], results: Sequence[Result]) -> list[Result]:
+    """For each length, the mean over `groups` of the mean over each group's tasks."""
+    members = {task for group in groups for task in group}
+    aggregates = []
+    for length, rows in group_by(
+        (row for row in results if row.task in members), lambda row: row.length
+    ).items():
+        scores = ([row.score for row in rows if row.task in group] for group in groups)
+        aggregates.append(
+            Result(
+                task=name,
+                length=length,
+                n=sum(row.n for row in rows),
+                score=fmean(fmean(values) for values in scores if values),
+                tasks=[row.task for row in rows],
+                partial=len(rows) < len(members),
+            )
+        )
+    return aggregates

@@ -1,0 +1,19 @@
+"""The suites, by name."""
+
+from evalsuite.errors import choose
+from evalsuite.options import Options
+from evalsuite.suites.base import Suite
+from evalsuite.suites.custom import Custom
+from evalsuite.suites.longbench import LongBench, LongBenchE
+from evalsuite.suites.m4le import M4LE
+from evalsuite.suites.passkey import Passkey
+from evalsuite.suites.perplexity import Perplexity
+from evalsuite.suites.quick import Quick
+
+SUITES: dict[str, type[Suite]] = {
+    suite.name: suite for suite in (Quick, Perplexity, Passkey, LongBench, LongBenchE, M4LE, Custom)
+}
+
+
+def open_suite(name: str, options: Options) -> Suite:
+    return SUITES[choose("suite", name, SUITES)](options)

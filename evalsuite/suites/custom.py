@@ -1,0 +1,101 @@
+"""A user's own rows, with a template and a metric named on the command line."""
+
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from evalsuite.data.files import CSV_SUFFIXES, JSON_SUFFIXES, list_files, read_text, stem, suffix
+from evalsuite.data.rows import HUB_PREFIX, Row, read_hub_rows, read_rows
+from evalsuite.errors import SuiteError, choose
+from evalsuite.metrics.named import METRICS
+from evalsuite.model import Model
+from evalsuite.options import Options
+from evalsuite.prompts import Prompter, Template
+from evalsuite.results import OVERALL, Result, aggregate, cell, group_by, mean_score
+from evalsuite.samples import Record
+from evalsuite.suites.base import PROMPT_OPTIONS, Suite, Workload, check_unique_ids
+
+_OUTPUT_BUDGET = 64
+
+
+class Custom(Suite):
+    """Each file or hub data set is a task, named by its stem."""
+
+    name = "custom"
+    known_tasks = ()
+    accepts = PROMPT_OPTIONS | {
+        "data",
+        "data_revision",
+        "max_length",
+        "template",
+        "prompts",
+        "metric",
+        "answer_field",
+    }
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        if not options.metric:
+            raise SuiteError(f"--suite custom needs --metric. Choose from: {', '.join(METRICS)}")
+        self._metric = choose("metric", options.metric, METRICS)
+        self._answer_fields = [options.answer_field] if options.answer_field else ["answers", "answer"]
+
+    def _chosen_tasks(self) -> list[str]:
+        return [name.lower() for name in self.options.tasks or ()]
+
+    @property
+    def scoring(self) -> dict[str, Any]:
+        return {"metric": self._metric}
+
+    def read(self) -> None:
+        if not self.options.data:
+            raise SuiteError("--suite custom needs --data: JSONL or CSV files, or hf:ID[:CONFIG[:SPLIT]]")
+        self._template = self._read_template()
+        found: dict[str, Sequence[Row]] = {}
+        for task, rows in (pair for source in self.options.data for pair in self._read_source(source)):
+            if task in found or task == OVERALL:
+                raise SuiteError(f"the task name '{task}' is taken; rename one of the files")
+            found[task] = rows
+        self._prompts: list[tuple[Record, str]] = []
+        for task in [choose("task", name, found) for name in self.tasks] or found:
+            check_unique_ids(found[task])
+            for row in found[task][: self.options.limit]:
+                field = next((name for name in self._answer_fields if row.has(name)), self._answer_fields[0])
+                self._prompts.append(
+                    (Record(task=task, id=row.id, answers=row.texts(field)), self._template.fill(row))
+                )
+
+    def _read_template(self) -> Template:
+        text, path = self.options.template, self.options.prompts
+        if bool(text) == bool(path):
+            raise SuiteError("--suite custom needs either --template TEXT or --prompts FILE")
+        if text:
+            # A shell passes \n as two characters.
+            return Template(text.replace("\\n", "\n").replace("\\t", "\t"), "--template")
+        # An editor ends the file with a newline that the user never typed.
+        return Template(read_text(Path(str(path)).expanduser()).removesuffix("\n"), str(path))
+
+    def _read_source(self, source: str) -> list[tuple[str, Sequence[Row]]]:
+        if source.startswith(HUB_PREFIX):
+            name, *parts = source.removeprefix(HUB_PREFIX).lower().split(":")
+            rows = list(islice(read_hub_rows(source, self.options.data_revision), self.options.limit))
+            return [("-".join(filter(None, [PurePosixPath(name).name, *parts])), rows)]
+        columns = [*([name] for name in self._template.fields), self._answer_fields]
+        files = list_files([source])
+        if others := [file for file in files if suffix(file) not in JSON_SUFFIXES + CSV_SUFFIXES]:
+            raise SuiteError(f"{others[0]} is not a .jsonl, .json, .csv or .tsv file; name the files to use")
+        return [(stem(file).lower(), read_rows(file, columns)) for file in files]
+
+    def build(self, model: Model) -> Workload:
+        prompter = Prompter(model, self.options)
+        samples = [prompter.question(record, text, _OUTPUT_BUDGET) for record, text in self._prompts]
+        return Workload(samples, {"template": self._template.text} | prompter.protocol)
+
+    def score(self, record: Record) -> float:
+        return 100 * max(METRICS[self._metric](record.pred or "", answer) for answer in record.answers)
+
+    def summarize(self, records: Sequence[Record]) -> list[Result]:
+        by_task = sorted(group_by(records, lambda record: record.task).items())
+        results = [cell(own, None, mean_score(own), metric=self._metric) for _, own in by_task]
+        return results + aggregate(OVERALL, [[row.task for row in results]], results)

@@ -1,0 +1,46 @@
+"""The facts of LongBench's 21 tasks: category, language, metric and output budget."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Task:
+    category: str
+    language: str  # "code" counts toward both languages' averages
+    metric: str
+    budget: int
+    in_e: bool = False
+
+    @property
+    def wrapped(self) -> bool:
+        """The authors leave the chat template off where the model is to continue examples or code."""
+        return self.category not in ("few-shot", "code")
+
+    @property
+    def first_line_only(self) -> bool:
+        return self.category == "few-shot"
+
+
+TASKS = {
+    "narrativeqa": Task("single-doc-qa", "en", "f1", 128),
+    "qasper": Task("single-doc-qa", "en", "f1", 128, in_e=True),
+    "multifieldqa_en": Task("single-doc-qa", "en", "f1", 64, in_e=True),
+    "multifieldqa_zh": Task("single-doc-qa", "zh", "f1-zh", 64),
+    "hotpotqa": Task("multi-doc-qa", "en", "f1", 32, in_e=True),
+    "2wikimqa": Task("multi-doc-qa", "en", "f1", 32, in_e=True),
+    "musique": Task("multi-doc-qa", "en", "f1", 32),
+    "dureader": Task("multi-doc-qa", "zh", "rouge-l-zh", 128),
+    "gov_report": Task("summarization", "en", "rouge-l", 512, in_e=True),
+    "qmsum": Task("summarization", "en", "rouge-l", 512),
+    "multi_news": Task("summarization", "en", "rouge-l", 512, in_e=True),
+    "vcsum": Task("summarization", "zh", "rouge-l-zh", 512),
+    "trec": Task("few-shot", "en", "class", 64, in_e=True),
+    "triviaqa": Task("few-shot", "en", "f1", 32, in_e=True),
+    "samsum": Task("few-shot", "en", "rouge-l", 128, in_e=True),
+    "lsht": Task("few-shot", "zh", "class", 64),
+    "passage_count": Task("synthetic", "en", "count", 32, in_e=True),
+    "passage_retrieval_en": Task("synthetic", "en", "paragraph", 32, in_e=True),
+    "passage_retrieval_zh": Task("synthetic", "zh", "paragraph", 32),
+    "lcc": Task("code", "code", "edit-difflib", 64, in_e=True),
+    "repobench-p": Task("code", "code", "edit-difflib", 64, in_e=True),
+}

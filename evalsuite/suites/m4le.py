@@ -1,0 +1,246 @@
+"""M4LE (Kwan et al., 2024), by the protocol of the authors' scripts."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean, linear_regression
+from typing import Any
+
+from evalsuite.data.files import File
+from evalsuite.data.rows import Row, read_rows
+from evalsuite.errors import SuiteError
+from evalsuite.metrics import matching, rouge
+from evalsuite.metrics.bleu import corpus_bleu
+from evalsuite.metrics.words import overlap_f1
+from evalsuite.model import Model
+from evalsuite.options import Options
+from evalsuite.prompts import Prompter
+from evalsuite.results import OVERALL, Result, aggregate, cell, group_by, mean_score, shares
+from evalsuite.samples import Record, text_hash
+from evalsuite.store import RunFolder
+from evalsuite.suites import m4le_download
+from evalsuite.suites.base import PROMPT_OPTIONS, Benchmark, Workload, check_unique_ids
+from evalsuite.suites.m4le_tasks import STEMS, TASKS, Task, scorer_stem
+
+log = logging.getLogger(__name__)
+
+_REFERENCE_BUCKET = 1000
+
+
+def _id_f1(comma: str) -> Callable[[str, str], float]:
+    def ids(text: str) -> list[str]:
+        return list({part.strip() for part in text.split(comma)})
+
+    return lambda output, reference: overlap_f1(ids(output), ids(reference))
+
+
+_METRICS: dict[str, Callable[[str, str], float]] = {
+    "exact": matching.exact,
+    "contains": matching.contains,
+    "id-f1": _id_f1(","),
+    "id-f1-zh": _id_f1("，"),
+    "rouge-l-recall": lambda output, reference: rouge.rouge_l(output, reference).recall,
+    "rouge-l-recall-zh": lambda output, reference: rouge.chinese_rouge_l(output, reference).recall,
+}
+
+
+class M4LE(Benchmark):
+    name = "m4le"
+    known_tasks = tuple(TASKS)
+    accepts = PROMPT_OPTIONS | {"data", "data_revision", "lengths", "max_length", "reference"}
+    k = 1000
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        if options.data and options.data_revision:
+            raise SuiteError("--data-revision applies to the download, and --data replaces it; use one")
+        self._commit: str | None = None
+        self._unanswered: Counter[tuple[str, int]] = Counter()
+
+    def download(self) -> dict[str, File]:
+        files, self._commit = m4le_download.download(
+            self.tasks, self.options.data_revision or m4le_download.REVISION
+        )
+        return files
+
+    def read(self) -> None:
+        files = self.find_files(self.options.data, STEMS) if self.options.data else self.download()
+        self._prompts: list[tuple[Record, str]] = []
+        self._hashes: dict[str, str] = {}
+        buckets: set[int] = set()
+        for task, file in files.items():
+            rows = read_rows(file, [["instruction"], ["input"], ["answers"], ["length_bucket"]])
+            check_unique_ids(rows)
+            self._hashes[task] = text_hash("".join(text_hash(_prompt(row)) for row in rows))
+            for bucket, own in sorted(group_by(rows, lambda row: row.integer("length_bucket")).items()):
+                buckets.add(bucket)
+                if bucket in self.lengths or not self.lengths:
+                    self._prompts += [(_record(task, row), _prompt(row)) for row in own[: self.options.limit]]
+        if missing := [length for length in self.lengths if length not in buckets]:
+            raise SuiteError(
+                f"the data has no bucket {missing[0]}; it has {', '.join(map(str, sorted(buckets)))}"
+            )
+        if self.options.reference:
+            for task in files:
+                self._reference_score(task)
+
+    def build(self, model: Model) -> Workload:
+        prompter = Prompter(model, self.options, chat_format="none")
+        # The authors allow as many output tokens as the bucket has words.
+        samples = [prompter.question(record, text, _bucket(record)) for record, text in self._prompts]
+        return Workload(
+            samples, prompter.protocol | {"data_revision": self._commit, "data_hashes": self._hashes}
+        )
+
+    def score(self, record: Record) -> float:
+        task = TASKS[record.task]
+        if task.metric.startswith("bleu"):
+            return _bleu([record])
+        answers = record.answers[:1] if task.gold_end or task.metric.startswith("id-f1") else record.answers
+        if task.gold_end:
+            answers = [answers[0].partition(task.gold_end)[0]]
+        return 100 * max(_METRICS[task.metric](_scored_part(task, record), answer) for answer in answers)
+
+    def summarize(self, records: Sequence[Record]) -> list[Result]:
+        by_task = group_by(records, lambda record: record.task)
+        results = self._bucket_results(records)
+        tasks = list(results)
+        for trait in ("ability", "type", "language"):
+            for name, members in group_by(TASKS, lambda task: getattr(TASKS[task], trait)).items():  # noqa: B023
+                results += self._aggregate(f"{trait}:{name}", members, tasks)
+        results += self._aggregate(OVERALL, list(TASKS), tasks)
+        rows = []
+        for name, own in group_by(results, lambda row: row.task).items():
+            whole = _over_buckets(sorted(own, key=_bucket))
+            rows += [
+                replace(whole, details=whole.details | shares(by_task[name])) if name in by_task else whole,
+                *own,
+            ]
+        return rows
+
+    def _bucket_results(self, records: Sequence[Record]) -> list[Result]:
+        results = []
+        cells = group_by(records, lambda record: (record.task, _bucket(record)))
+        for task, bucket in sorted(cells, key=lambda key: (self.known_tasks.index(key[0]), key[1])):
+            own, metric = cells[task, bucket], TASKS[task].metric
+            score = _bleu(own) if metric.startswith("bleu") else mean_score(own)
+            details: dict[str, Any] = {"metric": metric}
+            if self._unanswered[task, bucket]:
+                details["unanswered"] = self._unanswered[task, bucket]
+            if self.options.reference:
+                details["normalized"] = normalize(score, self._reference_score(task))
+            results.append(cell(own, bucket, score, **details))
+        return results
+
+    def _aggregate(self, name: str, members: list[str], tasks: list[Result]) -> list[Result]:
+        rows = sorted(aggregate(name, [members], tasks), key=_bucket)
+        if not self.options.reference:
+            return rows
+        normalized = aggregate(
+            name, [members], [replace(row, score=row.details["normalized"]) for row in tasks]
+        )
+        by_bucket = {row.length: row.score for row in normalized}
+        return [replace(row, details={"normalized": by_bucket[row.length]}) for row in rows]
+
+    def _reference_score(self, task: str) -> float:
+        if task not in self._reference:
+            raise SuiteError(
+                f"the reference {self.options.reference} has no score for {task} in the 1k bucket. "
+                "Run it there, or leave the task out with --tasks"
+            )
+        return self._reference[task]
+
+    @cached_property
+    def _reference(self) -> dict[str, float]:
+        path, plain = self.options.reference or "", M4LE(Options())
+        folder = RunFolder(path)
+        if folder.exists and folder.manifest()["suite"] != self.name:
+            raise SuiteError(f"the reference {path} is not a run of {self.name}")
+        records = folder.records() if folder.exists else plain.read_predictions(path)
+        if len({(record.model, record.scaling) for record in records}) > 1:
+            raise SuiteError(f"the reference {path} holds several models or methods; export it, and name one")
+        log.warning("Normalised scores are s / (s + the reference's s at 1k). That formula is unconfirmed.")
+        scored = [plain.scored(record) for record in records if record.length == _REFERENCE_BUCKET]
+        return {row.task: row.score for row in plain._bucket_results(scored)}
+
+    def read_predictions(self, path: str) -> list[Record]:
+        records = []
+        for task, file in self.find_files([path], STEMS).items():
+            rows = read_rows(file, [["gen_resp"], ["answers"], ["length_bucket"]])
+            if unanswered := [row for row in rows if not row.has("gen_resp")]:
+                if len(unanswered) == len(rows):
+                    raise rows[0].error("no row has 'gen_resp', the model's output")
+                log.warning(
+                    "%s: %d of %d rows have no gen_resp, and are left out.", file, len(unanswered), len(rows)
+                )
+                self._unanswered.update((task, row.integer("length_bucket")) for row in unanswered)
+            records += [
+                replace(_record(task, row), pred=row.text("gen_resp")) for row in rows if row.has("gen_resp")
+            ]
+        return records
+
+    def export(self, records: Sequence[Record]) -> dict[Path, list[dict[str, Any]]]:
+        return {
+            Path("outputs", f"{scorer_stem(task)}.jsonl"): [
+                {"_id": r.id, "answers": r.answers, "length_bucket": r.length, "gen_resp": r.pred}
+                for r in own
+            ]
+            for task, own in group_by(records, lambda record: record.task).items()
+        }
+
+
+def normalize(score: float, reference: float) -> float:
+    """50 is level with the reference, also where both are 0."""
+    return 100 * score / (score + reference) if score + reference else 50.0
+
+
+def slope(scores: Sequence[float]) -> float | None:
+    """The least-squares change per bucket: against each bucket's rank, not its length."""
+    return linear_regression(range(len(scores)), scores).slope if len(scores) > 1 else None
+
+
+def _over_buckets(rows: Sequence[Result]) -> Result:
+    scores, first = [row.score for row in rows], rows[0]
+    details = {name: first.details[name] for name in ("metric",) if name in first.details} | {
+        "slope": slope(scores)
+    }
+    if "normalized" in first.details:
+        normalized = [row.details["normalized"] for row in rows]
+        details |= {"normalized": fmean(normalized), "normalized_slope": slope(normalized)}
+    whole = replace(first, length=None, n=sum(row.n for row in rows), score=fmean(scores), details=details)
+    if first.tasks is None:
+        return whole
+    tasks = list(dict.fromkeys(task for row in rows for task in row.tasks or ()))
+    return replace(whole, tasks=tasks, partial=any(row.partial for row in rows))
+
+
+def _prompt(row: Row) -> str:
+    return f"{row.text('instruction')}\n{row.text('input')}"
+
+
+def _record(task: str, row: Row) -> Record:
+    if not (bucket := row.integer("length_bucket")):
+        raise row.error("'length_bucket' must be above 0")
+    return Record(task=task, id=row.id, length=bucket, answers=row.texts("answers"))
+
+
+def _bucket(item: Record | Result) -> int:
+    return int(item.length or 0)
+
+
+def _scored_part(task: Task, record: Record) -> str:
+    output = record.pred or ""
+    if task.quoted and '"' in output:
+        output = output.split('"')[1].strip()
+    for marker in task.end_markers:
+        output = output.partition(marker)[0].strip()
+    return output.strip()
+
+
+def _bleu(records: Sequence[Record]) -> float:
+    task = TASKS[records[0].task]
+    pairs = ((_scored_part(task, record), record.answers) for record in records)
+    return 100 * corpus_bleu(pairs, chinese=task.metric == "bleu-zh")

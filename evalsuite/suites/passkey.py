@@ -1,0 +1,85 @@
+"""Passkey retrieval: a five-digit key at a chosen depth in filler text."""
+
+import random
+import re
+from collections.abc import Sequence
+from itertools import cycle, islice
+
+from evalsuite.errors import SuiteError
+from evalsuite.model import Model
+from evalsuite.prompts import Prompter
+from evalsuite.results import OVERALL, Result, aggregate, cell, group_by, mean_score
+from evalsuite.samples import Question, Record
+from evalsuite.suites.base import PROMPT_OPTIONS, Suite, Workload, lengths_around
+
+_VERSION = 1  # of the wording and the draws below
+_DEPTHS = (0.5, 0.0, 1.0, 0.25, 0.75)  # in the order of use, so that few samples still spread out
+_DEFAULT_SAMPLES = 10
+_OUTPUT_BUDGET = 12
+
+_OPENING = "A secret pass key is hidden in the text below. Find it and remember it.\n\n"
+_FILLER = (
+    "The river is slow.",
+    "The hill is high.",
+    "The road is long.",
+    "We walk on and on.",
+    "Then we rest a while.",
+)
+_NEEDLE = "The pass key is {key}. Keep it in mind: the pass key is {key}."
+_QUESTION = "\n\nWhat is the pass key?"
+_ANSWER_PREFIX = "The pass key is"
+
+
+class Passkey(Suite):
+    name = "passkey"
+    known_tasks = ("passkey",)
+    accepts = PROMPT_OPTIONS | {"lengths"}
+
+    def build(self, model: Model) -> Workload:
+        lengths = self.lengths or lengths_around(model.window)
+        model.check(max(lengths))
+        prompter = Prompter(model, self.options)
+        rounds = 20
+        filler = model.tokenizer.encode(" ".join(_FILLER * rounds), special_tokens=False)
+        tokens_per_sentence = len(filler) / (rounds * len(_FILLER))
+        samples = [
+            self._question(prompter, length, index, tokens_per_sentence)
+            for length in lengths
+            for index in range(self.options.limit or _DEFAULT_SAMPLES)
+        ]
+        return Workload(samples, prompter.protocol | {"seed": self.options.seed, "passkey_version": _VERSION})
+
+    def _question(self, prompter: Prompter, length: int, index: int, tokens_per_sentence: float) -> Question:
+        """The prompt and its output budget fill `length`, to within a sentence or so."""
+        key = str(random.Random(f"{self.options.seed} {length} {index}").randrange(10_000, 100_000))
+        depth = _DEPTHS[index % len(_DEPTHS)]
+        record = Record(task="passkey", id=str(index), length=length, answers=[key], depth=depth)
+
+        def with_filler(count: int) -> Question:
+            sentences = list(islice(cycle(_FILLER), count))
+            sentences.insert(round(depth * count), _NEEDLE.format(key=key))
+            text = _OPENING + " ".join(sentences) + _QUESTION
+            return prompter.question(record, text, _OUTPUT_BUDGET, answer_prefix=_ANSWER_PREFIX)
+
+        shortest = with_filler(0).total_len
+        if shortest > length:
+            raise SuiteError(
+                f"a passkey sample needs at least {shortest} tokens with its output, not {length}"
+            )
+        count = int((length - shortest) / tokens_per_sentence)
+        while (excess := (question := with_filler(count)).total_len - length) > 0:
+            count = max(0, count - 1 - int(excess / tokens_per_sentence))
+        return question
+
+    def score(self, record: Record) -> float:
+        first_number = re.search(r"\d+", record.pred or "")
+        return 100.0 if first_number and first_number[0] in record.answers else 0.0
+
+    def summarize(self, records: Sequence[Record]) -> list[Result]:
+        results = []
+        for length, own in sorted(group_by(records, lambda record: int(record.length or 0)).items()):
+            depths = sorted(group_by(own, lambda record: record.depth or 0.0).items())
+            by_depth = {f"{depth:g}": mean_score(at_depth) for depth, at_depth in depths}
+            results.append(cell(own, length, mean_score(own), metric="accuracy", by_depth=by_depth))
+        whole = cell(records, None, mean_score(records), metric="accuracy")
+        return [*results, whole, *aggregate(OVERALL, [["passkey"]], [whole])]

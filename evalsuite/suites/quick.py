@@ -1,0 +1,56 @@
+"""A first look that downloads no data: perplexity and passkey, inside and past the model's window."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from evalsuite.model import Model
+from evalsuite.options import Options
+from evalsuite.results import Result, group_by
+from evalsuite.samples import Record
+from evalsuite.suites.base import PROMPT_OPTIONS, Suite, Workload, lengths_around
+from evalsuite.suites.passkey import Passkey
+from evalsuite.suites.perplexity import Perplexity
+
+
+class Quick(Suite):
+    name = "quick"
+    known_tasks = ("perplexity", "passkey")
+    accepts = PROMPT_OPTIONS | {"data", "lengths"}
+    adds_baseline = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._perplexity = Perplexity(Options(data=options.data, lengths=options.lengths))
+        self._passkey = Passkey(replace(options, tasks=None, data=None))
+        self._parts = {"perplexity": self._perplexity, "passkey": self._passkey}
+
+    def read(self) -> None:
+        self._perplexity.read()
+
+    def build(self, model: Model) -> Workload:
+        lengths = self.lengths or lengths_around(model.window)
+        model.check(max(lengths))
+        # Sized so that the default model takes about a minute on two CPU cores.
+        longest_windows, passkeys = (1, 3) if model.device == "cpu" else (4, 10)
+        limit, parts = self.options.limit, []
+        if "perplexity" in self.tasks:
+            # Each length covers the same text, so that lengths can be compared.
+            text_tokens = longest_windows * max(lengths)
+            parts.append(self._perplexity.windows(model, {n: limit or text_tokens // n for n in lengths}))
+        if "passkey" in self.tasks:
+            parts.append(Passkey(replace(self._passkey.options, limit=limit or passkeys)).build(model))
+        protocol = {name: value for part in parts for name, value in part.protocol.items()}
+        return Workload([sample for part in parts for sample in part.samples], protocol)
+
+    def score(self, record: Record) -> float:
+        return self._parts[record.task].score(record)
+
+    def summarize(self, records: Sequence[Record]) -> list[Result]:
+        by_task = group_by(records, lambda record: record.task)
+        results = (
+            row
+            for task, part in self._parts.items()
+            if task in by_task
+            for row in part.summarize(by_task[task])
+        )
+        return [row for row in results if row.length is not None]
