@@ -30,10 +30,10 @@ class Result:
 
     def as_json(self) -> dict[str, Any]:
         values = asdict(self)
-        details = values.pop("details")
+        del values["details"]
         return {
-            name: value for name, value in values.items() if value is not None or name == "length"
-        } | details
+            key: value for key, value in values.items() if value is not None or key == "length"
+        } | self.details
 
 
 def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:

@@ -44,12 +44,13 @@ def run_command(command: Callable[[], None], *bad_input: type[Exception]) -> int
         _Warnings(),
         [logging.getLogger(name) for name in ("engine", "engine_kernels", "evalsuite")],
     )
+    expected: tuple[type[Exception], ...] = (SuiteError, *bad_input)
     for logger in loggers:
         logger.addHandler(handler)
     try:
         command()
         sys.stdout.flush()
-    except (SuiteError, *bad_input) as error:
+    except expected as error:
         print(f"error: {error}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:

@@ -53,7 +53,8 @@ class Checkpoint:
         if generation.get("repetition_penalty") not in (None, 1):
             log.warning("Decoding is plain greedy: the repetition_penalty of %s is not applied.", self.name)
         values = (config.get("eos_token_id") for config in (self._raw_config, generation))
-        return {id for value in values for id in (value if isinstance(value, list) else [value])} - {None}
+        ids = (id for value in values for id in (value if isinstance(value, list) else [value]))
+        return {id for id in ids if isinstance(id, int)}
 
     @cached_property
     def weight_files(self) -> list[Path]:

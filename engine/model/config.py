@@ -116,7 +116,7 @@ class ConfigReader:
 
     def unread(self) -> list[str]:
         """The keys that are set, and that nothing asked for."""
-        unset = (None, False, "", [], {})
+        unset: tuple[object, ...] = (None, False, "", [], {})
         return [key for key, value in self._values.items() if key not in self._read and value not in unset]
 
     def check_unread(self) -> None:

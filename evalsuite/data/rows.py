@@ -86,7 +86,7 @@ def read_hub_rows(source: str, revision: str | None) -> Iterator[Row]:
     """`source` is hf:ID[:CONFIG[:SPLIT]]. The split defaults to test."""
     import datasets
 
-    name, config, split = (source.removeprefix(HUB_PREFIX).split(":", 2) + ["", ""])[:3]
+    name, config, split, *_ = *source.removeprefix(HUB_PREFIX).split(":", 2), "", ""
     try:
         rows = datasets.load_dataset(name, config or None, split=split or "test", revision=revision)
     except Exception as error:  # its errors share no base class

@@ -37,4 +37,5 @@ def _tokenizer(chinese: bool) -> Callable[[str], str]:
     from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
     from sacrebleu.tokenizers.tokenizer_zh import TokenizerZh
 
-    return TokenizerZh() if chinese else Tokenizer13a()
+    tokenize: Callable[[str], str] = TokenizerZh() if chinese else Tokenizer13a()
+    return tokenize

@@ -11,7 +11,7 @@ METRICS: dict[str, Callable[[str, str], float]] = {
     "f1": words.word_f1,
     "f1-zh": words.chinese_word_f1,
     "rouge-l": lambda output, reference: rouge.rouge_l(output, reference).f,
-    "rouge-l-zh": lambda output, reference: rouge.segmented_rouge_l(output, reference).f,
+    "rouge-l-zh": lambda output, reference: rouge.rouge_l(words.spaced(output), words.spaced(reference)).f,
     "rouge-score": rouge.google_rouge_l,
     "rouge-score-zh": partial(rouge.google_rouge_l, chinese=True),
     "count": matching.number_share,

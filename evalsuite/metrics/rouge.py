@@ -10,9 +10,14 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from evalsuite.metrics.words import segment
+from evalsuite.metrics.words import spaced
 
-_CHINESE_SENTENCE_END = re.compile(r"([。！？?]|\.{6})(.)", re.DOTALL)
+_MARKS, _QUOTES = "。！？?", "”’"
+# Each matches the end of a sentence, and the first character of the next.
+_SENTENCE_ENDS = [
+    *(re.compile(f"{end}[^{_QUOTES}]") for end in (f"[{_MARKS}]", "[.]{6}", "……")),
+    re.compile(f"[{_MARKS}][{_QUOTES}][^，{_MARKS}]"),
+]
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Overlap:
 
 
 def rouge_l(output: str, reference: str) -> Overlap:
-    """As the `rouge` package 1.0.1 has it, which LongBench and M4LE use.
+    """As the `rouge` package 1.0.1 has it, which LongBench uses.
 
     It counts the distinct words that lie on the subsequence of any pair of sentences.
     """
@@ -49,17 +54,14 @@ def rouge_l(output: str, reference: str) -> Overlap:
     return Overlap(len(matched) / len(output_words), len(matched) / len(reference_words))
 
 
-def segmented_rouge_l(output: str, reference: str) -> Overlap:
-    """The same over jieba's words, as LongBench scores Chinese."""
-    return rouge_l(" ".join(segment(output)), " ".join(segment(reference)))
-
-
-def chinese_rouge_l(output: str, reference: str) -> Overlap:
-    """As the `rouge_chinese` package has it, which M4LE uses: one subsequence over all of jieba's words."""
+def whole_text_rouge_l(output: str, reference: str) -> Overlap:
+    """As the `rouge_chinese` package 1.0.3 has it, which M4LE uses: one subsequence over all the words."""
 
     def words(text: str) -> list[str]:
-        lines = _CHINESE_SENTENCE_END.sub("\\1\n\\2", " ".join(segment(text))).rstrip().split("\n")
-        return [word for sentence in _sentences(lines) for word in sentence]
+        # Sentences do not count here, but a break between two also parts words.
+        for sentence_end in _SENTENCE_ENDS:
+            text = sentence_end.sub(lambda match: f"{match[0][:-1]}\n{match[0][-1]}", text)
+        return [word for sentence in _sentences(text.rstrip().split("\n")) for word in sentence]
 
     found, wanted = words(output), words(reference)
     if not found or not wanted:
@@ -78,7 +80,7 @@ def google_rouge_l(output: str, reference: str, chinese: bool = False) -> float:
 def _google_scorer(chinese: bool) -> Callable[[str, str], Any]:
     from rouge_score import rouge_scorer, tokenizers
 
-    words = SimpleNamespace(tokenize=lambda text: " ".join(segment(text)).split())
+    words = SimpleNamespace(tokenize=lambda text: spaced(text).split())
     tokenizer = words if chinese else tokenizers.DefaultTokenizer(use_stemmer=False)
     score: Callable[[str, str], Any] = rouge_scorer.RougeScorer(["rougeL"], tokenizer=tokenizer).score
     return score

@@ -36,6 +36,11 @@ def segment(text: str) -> list[str]:
     return list(_jieba_cut()(text))
 
 
+def spaced(text: str) -> str:
+    """Chinese text with spaces between its words."""
+    return " ".join(segment(text))
+
+
 def word_f1(output: str, reference: str) -> float:
     return overlap_f1(english_words(output), english_words(reference))
 

@@ -14,7 +14,7 @@ from evalsuite.data.rows import Row, read_rows
 from evalsuite.errors import SuiteError
 from evalsuite.metrics import matching, rouge
 from evalsuite.metrics.bleu import corpus_bleu
-from evalsuite.metrics.words import overlap_f1
+from evalsuite.metrics.words import overlap_f1, spaced
 from evalsuite.model import Model
 from evalsuite.options import Options
 from evalsuite.prompts import Prompter
@@ -37,13 +37,18 @@ def _id_f1(comma: str) -> Callable[[str, str], float]:
     return lambda output, reference: overlap_f1(ids(output), ids(reference))
 
 
+def _rouge_recall(output: str, reference: str) -> float:
+    # For English the scorer imports `rouge`, but in the authors' environment rouge_chinese overwrites it.
+    return rouge.whole_text_rouge_l(output, reference).recall
+
+
 _METRICS: dict[str, Callable[[str, str], float]] = {
     "exact": matching.exact,
     "contains": matching.contains,
     "id-f1": _id_f1(","),
     "id-f1-zh": _id_f1("，"),
-    "rouge-l-recall": lambda output, reference: rouge.rouge_l(output, reference).recall,
-    "rouge-l-recall-zh": lambda output, reference: rouge.chinese_rouge_l(output, reference).recall,
+    "rouge-l-recall": _rouge_recall,
+    "rouge-l-recall-zh": lambda output, reference: _rouge_recall(spaced(output), spaced(reference)),
 }
 
 
@@ -100,6 +105,8 @@ class M4LE(Benchmark):
         if task.metric.startswith("bleu"):
             return _bleu([record])
         answers = record.answers[:1] if task.gold_end or task.metric.startswith("id-f1") else record.answers
+        if task.metric.startswith("rouge") and any(map(str.isspace, answers)):
+            return 0.0  # the official scorer gives up on the whole row
         if task.gold_end:
             answers = [answers[0].partition(task.gold_end)[0]]
         return 100 * max(_METRICS[task.metric](_scored_part(task, record), answer) for answer in answers)
