@@ -43,7 +43,7 @@ def cut_middle(tokenizer: Tokenizer, text: str, limit: int | None) -> tuple[str,
 
 
 class Prompter:
-    """Makes questions for one model under the user's options. The last two arguments are a suite's defaults."""
+    """Makes questions for one model under the user's options. A suite may give two defaults."""
 
     def __init__(
         self, model: Model, options: Options, chat_format: str | None = None, max_length: int | None = None

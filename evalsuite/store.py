@@ -38,9 +38,7 @@ class RunFolder:
         manifest = parse_json(read_text(self._manifest_file), self._manifest_file)
         version = manifest.get("format_version") if isinstance(manifest, dict) else None
         if version != FORMAT_VERSION:
-            raise SuiteError(
-                f"{self._manifest_file} has format version {version}; this release reads {FORMAT_VERSION}"
-            )
+            raise SuiteError(f"{self._manifest_file} has format version {version}; we read {FORMAT_VERSION}")
         return dict(manifest)
 
     def declare(self, settings: Mapping[str, Any]) -> None:

@@ -57,9 +57,8 @@ def show_prompts(flags: argparse.Namespace, suite: Suite, methods: Sequence[str]
         print(f"protocol: {_describe(workload)}")
         for sample in workload.samples:
             record = sample.record
-            print(
-                f"\n=== {record.task}, sample {record.id}{f', length {record.length}' if record.length else ''}"
-            )
+            length = f", length {record.length}" if record.length else ""
+            print(f"\n=== {record.task}, sample {record.id}{length}")
             cut = f"{record.cut_tokens:,} tokens from the middle" if record.cut_tokens else "nothing"
             print(f"prompt tokens: {len(sample.tokens)}\ncut: {cut}")
             if isinstance(sample, Question):
@@ -141,8 +140,8 @@ def _run(
     for record in (sample.record for sample in wanted):
         if record.identity in known and known[record.identity].key != record.key:
             raise InputError(
-                f"the folder holds {record.task} sample {record.id} with another prompt or answer: the data or "
-                "the tokenizer has changed. Name another --out folder"
+                f"the folder holds {record.task} sample {record.id} with another prompt or answer: the data "
+                "or the tokenizer has changed. Name another --out folder"
             )
     missing = [sample for sample in wanted if sample.record.identity not in known]
     if len(missing) < len(wanted):

@@ -137,7 +137,7 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(f"'{repository}' is neither a folder nor a model that the hub shows you") from error
     except OSError as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(
             f"'{repository}' is not a folder, and fetching it from the hub failed: {cause}"
         ) from error

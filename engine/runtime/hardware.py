@@ -38,7 +38,7 @@ def _device(name: str) -> torch.device:
 
 
 def _auto_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
-    """The stored dtype where it is fast, else float32. Narrowing can ruin a model, so it is never automatic."""
+    """The stored dtype where it is fast, else float32. Never a narrower one, which can ruin a model."""
     if device.type == "cpu":
         fast = [torch.bfloat16] if has_bfloat16_dot_products() else []
     else:

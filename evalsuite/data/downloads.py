@@ -82,7 +82,8 @@ def write_atomically(file: Path, content: bytes) -> None:
 
 
 def download_error(what: str, error: Exception) -> SuiteError:
-    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+    root = error.__cause__ or error  # the hub's client wraps every failure in advice about the connection
+    cause = (str(root).strip() or type(root).__name__).splitlines()[0]
     return SuiteError(
         f"cannot download {what}: {cause.rstrip('.')}. With no network, stage it with "
         "`python -m evalsuite download`, or name local files with --data and --prompts"

@@ -180,7 +180,7 @@ class LongBenchE(LongBench):
 
 
 def _stop_at_newline(question: Question, model: Model) -> Question:
-    """For samsum the authors replace the stop ids by EOS and the newline, and ask for at least one token."""
+    """For samsum the authors stop only at EOS and the newline, and ask for at least one token."""
     newline = model.tokenizer.encode("\n", special_tokens=False)[-1]
     stop_ids = tuple(id for id in (model.tokenizer.eos_id, newline) if id is not None)
     return replace(question, decoding=Decoding(question.decoding.max_new_tokens, stop_ids, min_new_tokens=1))

@@ -20,7 +20,8 @@ _OFFICIAL_TEXTS_HASH = "c2d3138ce8b98eca"
 
 
 def _question(source: str, rule: str = "Reply with the answer alone, in a few words.") -> str:
-    return f"Below is {source}, then a question about it.\n\n{{context}}\n\n{rule}\n\nQuestion: {{input}}\nAnswer:"
+    opening = f"Below is {source}, then a question about it."
+    return f"{opening}\n\n{{context}}\n\n{rule}\n\nQuestion: {{input}}\nAnswer:"
 
 
 def _summary(source: str) -> str:
@@ -40,7 +41,8 @@ _BUILTIN = {
         'Reply in a few words, or with "yes" or "no". If the paper does not say, reply "unanswerable".',
     ),
     "multifieldqa_en": _question("a document"),
-    "multifieldqa_zh": "下面是一份材料，其后有一个问题。\n\n{context}\n\n请只写出答案，越短越好。\n\n问题：{input}\n答案：",
+    "multifieldqa_zh": "下面是一份材料，其后有一个问题。\n\n{context}\n\n"
+    "请只写出答案，越短越好。\n\n问题：{input}\n答案：",
     "hotpotqa": _question("a set of passages"),
     "2wikimqa": _question("a set of passages"),
     "musique": _question("a set of passages"),
@@ -62,7 +64,7 @@ _BUILTIN = {
     "passage_retrieval_zh": "下面的段落都有编号，其后是某一段的概要。\n\n{context}\n\n"
     "概要：{input}\n\n这份概要对应哪一段？请写出“段落”和它的编号。\n\n答案：",
     "lcc": "Write the line that comes next in this file.\n{context}The line that comes next:\n",
-    "repobench-p": "Write the line that comes next in the last file.\n{context}{input}The line that comes next:\n",
+    "repobench-p": "Write the line that comes next.\n{context}{input}The line that comes next:\n",
 }
 
 

@@ -27,7 +27,7 @@ class TritonBackend(Backend):
         elif self._block_dim > 128:
             self.tile_rows, self._block_keys = 64, 32
         else:
-            self.tile_rows, self._block_keys = 128, 64
+            self.tile_rows, self._block_keys = 128, 32
 
     def describe(self) -> str:
         return f"{self.name} (interpreted)" if interpreting() else self.name

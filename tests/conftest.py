@@ -1,0 +1,66 @@
+import functools
+import json
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from engine.eval.cli import main as eval_main
+from evalsuite.cli import main as suite_main
+from tests.support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(
+        os.environ.get("LONGSCORE_TEST_DATA") or Path(__file__).resolve().parents[2] / "shared/data"
+    )
+    if not folder.is_dir():
+        pytest.skip("the benchmarks' data is absent; name its folder in LONGSCORE_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Saves a tiny random checkpoint of a family, once for each set of config values."""
+
+    @functools.cache
+    def build(family, values):
+        return tiny.save_checkpoint(tmp_path_factory.mktemp(family), family, **json.loads(values))
+
+    return lambda family="llama", **values: build(family, json.dumps(values))
+
+
+def _command(main, capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        results = json.loads(out)["results"] if "--json" in arguments and status == 0 else []
+        rows = {(row["task"], row["length"]): row for row in results}
+        return SimpleNamespace(status=status, out=out, err=err, results=results, rows=rows)
+
+    return run
+
+
+@pytest.fixture
+def evaluate(capsys, checkpoint):
+    """`python -m engine.eval`, on the tiny Llama unless a model is named."""
+    run = _command(eval_main, capsys)
+    return lambda *flags: run(*flags, *([] if "--model" in flags else ["--model", checkpoint()]))
+
+
+@pytest.fixture
+def evalsuite(capsys):
+    """`python -m evalsuite`."""
+    return _command(suite_main, capsys)

@@ -1,0 +1,123 @@
+"""Run folders: resuming, scoring again and exporting."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from evalsuite.store import RunFolder
+from tests.support.files import assert_refused, longbench_row, m4le_row, read_samples, write_rows
+from tests.support.tiny import edited
+
+
+@pytest.fixture
+def run(evaluate, checkpoint, tmp_path):
+    rows = [longbench_row(f"line {n}", ["some code"], _id=f"row-{n}") for n in range(3)]
+    flags = (
+        "--suite",
+        "longbench",
+        "--data",
+        write_rows(tmp_path / "lcc.jsonl", rows),
+        "--prompts",
+        "builtin",
+    )
+    flags += ("--model", edited(checkpoint(vocab_size=264), tmp_path / "model"), "--out", tmp_path / "run")
+    return lambda *more: evaluate(*flags, "--max-new-tokens", "20", "--json", *more)
+
+
+def test_a_sample_line_has_the_documented_fields(run, tmp_path):
+    run("--scaling", "ntk:alpha=2")
+    sample = read_samples(tmp_path / "run")[0]
+    assert sample.keys() >= {"model", "prompt_tokens", "pred", "stop_reason", "score", "document", "backend"}
+    assert [sample[key] for key in ("task", "id", "scaling", "length", "answers")] == [
+        *("lcc", "row-0", "ntk:alpha=2", None, ["some code"])
+    ]
+
+
+def test_only_new_work_is_done(run, tmp_path):
+    first = run("--limit", "2")
+    assert run("--limit", "2").results == first.results
+    assert "Resuming: 2 of 6" in run("--scaling", "native", "ntk").err
+    assert len(read_samples(tmp_path / "run")) == 6
+    assert run("--limit", "2").results == first.results
+
+
+def test_a_torn_last_line_is_run_again(run, tmp_path):
+    expected = run().rows["lcc", None]
+    [file] = (tmp_path / "run/samples").iterdir()
+    file.write_bytes(file.read_bytes()[:-30])
+    result = run()
+    assert "Resuming: 2 of 3" in result.err
+    assert result.rows["lcc", None] == expected
+    assert len(RunFolder(tmp_path / "run").records()) == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--dtype", "bfloat16"), 'dtype was "float32"'),
+        (("--max-length", "50"), "max_length was 31500 and is now 50"),
+        (("--code-sim", "levenshtein"), "code_sim"),
+    ],
+)
+def test_other_settings_are_refused_by_name(run, flags, cause):
+    run()
+    assert_refused(run(*flags), cause)
+
+
+def test_changed_data_or_weights_are_refused(run, checkpoint, tmp_path):
+    run()
+    write_rows(tmp_path / "lcc.jsonl", [longbench_row("changed", ["some code"], _id="row-0")])
+    assert_refused(run(), "row-0", "another prompt")
+    edited(checkpoint(), tmp_path / "model")
+    assert_refused(run(), "fingerprint")
+
+
+def test_repeated_ids_are_refused(run, tmp_path):
+    write_rows(tmp_path / "lcc.jsonl", [longbench_row(_id="a"), longbench_row(_id="a")])
+    assert_refused(run(), "line 2", "already that of")
+
+
+def test_a_newer_format_is_refused(evalsuite, tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format_version": 99}')
+    assert_refused(evalsuite("score", tmp_path), "format version 99")
+
+
+def test_a_run_is_scored_again_with_no_data_and_no_torch(run, tmp_path):
+    printable = "".join(map(chr, range(32, 127)))
+    write_rows(tmp_path / "lcc.jsonl", [longbench_row(f"line {n}", [printable]) for n in range(20)])
+    expected = run("--code-sim", "levenshtein").results
+    assert expected[0]["score"] > 0
+    (tmp_path / "lcc.jsonl").unlink()
+    command = [sys.executable, "-X", "importtime", "-m", "evalsuite", "score", tmp_path / "run", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(result.stdout)["results"] == expected
+    assert " torch\n" not in result.stderr
+
+
+def test_generated_suites_are_scored_again(evaluate, evalsuite, tmp_path):
+    expected = evaluate("--lengths", "300", "--scaling", "ntk", "--out", tmp_path, "--json").results
+    assert evalsuite("score", tmp_path, "--json").results == expected
+    assert_refused(evalsuite("score", tmp_path, "--suite", "m4le"), "a run of quick")
+    assert_refused(evalsuite("export", tmp_path, "--out", tmp_path), "no official format")
+
+
+def test_longbench_export(run, evalsuite, tmp_path):
+    expected = run("--scaling", "native", "ntk:alpha=2").rows["lcc", None]["score"]
+    assert evalsuite("export", tmp_path / "run", "--out", tmp_path / "official").status == 0
+    _, folder = sorted((tmp_path / "official/pred").iterdir())
+    row = json.loads((folder / "lcc.jsonl").read_text().splitlines()[0])
+    assert row.keys() >= {"pred", "answers", "all_classes", "length"}
+    assert evalsuite("score", folder, "--suite", "longbench", "--json").rows["lcc", None]["score"] == expected
+    (folder / "lcc.jsonl").write_text("someone's own")
+    assert_refused(evalsuite("export", tmp_path / "run", "--out", tmp_path / "official"), "overwritten")
+
+
+def test_m4le_export_uses_the_names_that_the_official_scorer_looks_for(evaluate, evalsuite, tmp_path):
+    data = write_rows(tmp_path / "drcd_semantic-single.jsonl", [m4le_row()])
+    evaluate("--suite", "m4le", "--data", data, "--max-new-tokens", "2", "--out", tmp_path / "run")
+    evalsuite("export", tmp_path / "run", "--out", tmp_path)
+    [file] = tmp_path.glob("outputs/*/*")
+    assert file.name == "drcd_semantic-single_qa.jsonl"
+    assert json.loads(file.read_text()).keys() >= {"gen_resp", "answers", "length_bucket"}

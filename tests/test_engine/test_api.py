@@ -1,0 +1,125 @@
+import json
+import math
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine import Engine, Generate, InputError, NumericalError, Score
+from engine.model.head import Head
+from tests.support.oracles import hf_greedy
+from tests.support.tiny import END_OF_TURN, EOS, VOCAB, edited, random_ids
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint):
+    return Engine(checkpoint()).load()
+
+
+def say(engine, ids, **settings):
+    """The completion of a model that wants to say `ids`."""
+    script = iter(ids)
+
+    def logits(head, hidden):
+        return torch.nn.functional.one_hot(torch.tensor([next(script)]), VOCAB).float()
+
+    with mock.patch.object(Head, "logits", logits):
+        return engine.generate(["Hello"], **{"max_new_tokens": len(ids)} | settings)[0]
+
+
+def bare(engine, text):
+    return engine.tokenizer.encode(text, special_tokens=False)
+
+
+@pytest.mark.parametrize("stop", [EOS, END_OF_TURN])
+def test_generation_stops_at_eos_and_at_the_templates_end_of_turn(engine, stop):
+    completion = say(engine, [*bare(engine, "Paris"), stop, *bare(engine, "junk")])
+    assert (completion.text, completion.tokens[-1], completion.stop_reason) == ("Paris", stop, "stop_id")
+
+
+def test_stop_ids_are_the_union_of_all_sources(checkpoint, tmp_path):
+    folder = edited(checkpoint(), tmp_path, eos_token_id=50)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [60, 70]}))
+    assert Engine(folder).stop_ids == {EOS, END_OF_TURN, 50, 60, 70}
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "reason"),
+    [
+        (["END"], "一二 three ", "stop_string"),
+        (["ND", "END"], "一二 three ", "stop_string"),
+        (["二 t"], "一", "stop_string"),
+        (["Hello", "\ufffd\ufffd!"], "一二 three END four", "length"),
+    ],
+)
+def test_stop_strings_span_tokens_and_are_cut_off(engine, stops, text, reason):
+    completion = say(engine, bare(engine, "一二 three END four"), stop_strings=stops)
+    assert (completion.text, completion.stop_reason) == (text, reason)
+    assert engine.tokenizer.decode(completion.tokens).endswith("four") == (reason == "length")
+
+
+def test_min_new_tokens_bans_the_stop_ids_as_transformers_does(engine, checkpoint):
+    ids = random_ids(20)
+    stop = hf_greedy(checkpoint(), ids, 1)[0]
+    [(_, completion)] = engine.run([Generate(ids, max_new_tokens=6, stop_ids=[stop], min_new_tokens=1)])
+    assert completion.tokens == hf_greedy(checkpoint(), ids, 6, eos_token_id=stop, min_new_tokens=1)
+
+
+def test_sampling_defaults_are_not_inherited(engine, checkpoint, tmp_path, caplog):
+    folder = edited(checkpoint(), tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 9.0, "do_sample": True}))
+    assert Engine(folder).generate(["abab"], max_new_tokens=30) == engine.generate(
+        ["abab"], max_new_tokens=30
+    )
+    assert "repetition_penalty" in caplog.text
+
+
+def test_text_is_scored_as_its_ids(engine):
+    from_text, from_ids = engine.score(["Hello", engine.tokenizer.encode("Hello")])
+    assert from_text.values == pytest.approx(from_ids.values)
+    assert from_text.perplexity == pytest.approx(math.exp(-sum(from_ids.values) / 5))
+
+
+def test_progress_rises_to_one(checkpoint):
+    shares = []
+    requests = [Score(random_ids(90)), Generate(random_ids(50), max_new_tokens=5)]
+    list(Engine(checkpoint(), chunk_size=16).run(requests, progress=shares.append))
+    assert 0 < shares[0] < 0.2
+    assert shares == sorted(shares)
+    assert shares[-1] == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda e: e.generate("one text", max_new_tokens=1), "pass a list"),
+        (lambda e: e.score([1, 2, 3]), "pass a list"),
+        (lambda e: e.generate([[]], max_new_tokens=1), "at least one token"),
+        (lambda e: e.generate(["a"], max_new_tokens=0), "at least 1"),
+        (lambda e: e.generate(["a"], max_new_tokens=1, stop_strings="END"), "list of non-empty"),
+        (lambda e: e.generate(["a"], max_new_tokens=10**12), "GiB of KV cache"),
+        (lambda e: e.score([[5]]), "nothing is left"),
+        (lambda e: e.score([[5, VOCAB]]), "outside the model's"),
+        (lambda e: e.score([[-1, 5]]), "outside the model's"),
+        (lambda e: Score([1, 2, 3], last=3), "last must be"),
+        (lambda e: list(e.run([Score("text")])), "token ids"),
+    ],
+)
+def test_bad_requests(engine, call, cause):
+    with pytest.raises(InputError, match=cause):
+        call(engine)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("weight", ["self_attn.q_proj", "self_attn.v_proj", "mlp.gate_proj"])
+def test_a_nan_is_an_error_and_never_a_score(checkpoint, tmp_path, weight, backend):
+    file = edited(checkpoint(), tmp_path) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    weights[f"model.layers.1.{weight}.weight"][0, 0] = math.nan
+    save_file(weights, file)
+    engine = Engine(tmp_path, backend=backend, device="cpu")
+    with pytest.raises(NumericalError):
+        engine.score(["Hello"])
+    with pytest.raises(NumericalError):
+        engine.generate(["Hello"], max_new_tokens=1)

@@ -1,0 +1,178 @@
+"""The final ids of each suite's samples."""
+
+import json
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine import Engine
+from evalsuite.errors import SuiteError
+from evalsuite.options import Options
+from evalsuite.prompts import cut_middle
+from evalsuite.suites import open_suite
+from evalsuite.suites.longbench_tasks import TASKS
+from tests.support.files import longbench_row, m4le_row, write_rows
+from tests.support.tiny import BOS, END_OF_TURN, EOS, edited, save_tokenizer
+
+UNWRAPPED = {"trec", "triviaqa", "samsum", "lsht", "lcc", "repobench-p"}
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint):
+    return Engine(checkpoint())
+
+
+def build(model, suite, **options):
+    suite = open_suite(suite, Options(**options))
+    suite.read()
+    return suite.build(model)
+
+
+def shown(model, sample):
+    return model.tokenizer.decode(sample.tokens, special_tokens=True)
+
+
+@pytest.fixture
+def ask(model, tmp_path):
+    """The sample of a LongBench task whose template is only its context."""
+
+    def run(task="qasper", context="Hi", model=model, **options):
+        (tmp_path / "prompts.json").write_text(json.dumps({task: "{context}"}))
+        file = write_rows(tmp_path / f"{task}.jsonl", [longbench_row(context)])
+        return build(
+            model, "longbench", data=[str(file)], prompts=str(tmp_path / "prompts.json"), **options
+        ).samples[0]
+
+    return run
+
+
+@pytest.mark.parametrize("limit", [None, 1025])
+def test_all_21_prompts_follow_the_official_steps(data, model, checkpoint, limit):
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint())
+    prompts = data / "longbench/config/dataset2prompt.json"
+    options = {"data": [str(data / "longbench/data")], "prompts": str(prompts), "max_length": limit or 10**6}
+    samples = build(model, "longbench", limit=1, **options).samples
+    assert len(samples) == 21
+    for sample in samples:
+        task = sample.record.task
+        with (data / f"longbench/data/{task}.jsonl").open(encoding="utf-8") as file:
+            text = json.loads(prompts.read_text(encoding="utf-8"))[task].format(**json.loads(file.readline()))
+        if limit:
+            ids = tokenizer.encode(text)
+            text = "".join(tokenizer.decode(end, skip_special_tokens=True) for end in (ids[:512], ids[-512:]))
+        if task not in UNWRAPPED:
+            text = f"<|turn|>user\n{text}<|end|><|turn|>assistant\n"
+        assert list(sample.tokens) == tokenizer.encode(text)
+
+
+def test_builtin_templates_cover_every_task_and_are_labelled(model, tmp_path, caplog):
+    for task in TASKS:
+        write_rows(
+            tmp_path / f"{task}.jsonl", [longbench_row("TEXT {x}", ["Paragraph 1"], all_classes=["a"])]
+        )
+    workload = build(model, "longbench", data=[str(tmp_path)], prompts="builtin")
+    prompts = {sample.record.task: shown(model, sample) for sample in workload.samples}
+    assert all("TEXT {x}" in prompt for prompt in prompts.values())
+    assert {task for task, prompt in prompts.items() if "<|turn|>" not in prompt} == UNWRAPPED
+    assert (workload.protocol["templates"], workload.protocol["max_length"]) == ("builtin", 31_500)
+    assert "not comparable" in caplog.text
+
+
+@pytest.mark.parametrize("limit", [64, 65])
+def test_the_cut_keeps_both_ends(model, limit):
+    assert cut_middle(model.tokenizer, "a" * 500 + "z" * 499, limit) == ("a" * 31 + "z" * 32, 936)
+
+
+def test_a_cut_inside_a_chinese_character(model):
+    assert cut_middle(model.tokenizer, "一二三四五六", 10) == ("一\ufffd\ufffd\ufffd六", 9)
+
+
+@pytest.mark.parametrize("chat_format", [None, "none", "llama2", "chatglm3"])
+@pytest.mark.parametrize("max_length", [None, 20])
+def test_bos_comes_once(ask, chat_format, max_length):
+    tokens = list(ask(context="word " * 20, chat_format=chat_format, max_length=max_length).tokens)
+    assert (tokens[0], tokens.count(BOS)) == (BOS, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "end"),
+    [
+        ("none", "Hi", "Hi"),
+        ("llama2", "[INST]Hi", "Hi[/INST]"),
+        ("vicuna", "A chat between a curious user", "the user's questions. USER: Hi ASSISTANT:"),
+        ("longchat", "A chat between a curious user", "the user's questions. USER: Hi ASSISTANT:"),
+        ("xgen", "A chat between a curious human", "the human's questions.\n\n ### Human: Hi\n###"),
+        ("internlm", "<|User|>:Hi", "Hi<eoh>\n<|Bot|>:"),
+        ("chatglm2", "[Round 1]\n\n问：Hi", "Hi\n\n答："),
+        ("chatglm3", "<|user|>\nHi", "Hi<|assistant|>"),
+    ],
+)
+def test_the_baselines_formats(ask, model, name, start, end):
+    prompt = shown(model, ask(chat_format=name))
+    assert (prompt[: len(start) + 3], prompt[-len(end) :]) == ("<s>" + start, end)
+    assert shown(model, ask("lcc", chat_format=name)) == "<s>Hi"
+
+
+@pytest.mark.parametrize(("name", "output"), [("xgen", " Assistant:Paris\n"), ("internlm", "Paris<eoa>junk")])
+def test_the_baselines_outputs_are_cleaned(ask, name, output):
+    record = ask(chat_format=name).answered(output, [], "length")
+    assert (record.pred, record.raw_output) == ("Paris", output)
+
+
+def test_the_models_name_changes_no_id(ask, checkpoint, tmp_path):
+    assert ask(model=Engine(edited(checkpoint(), tmp_path / "vicuna-llama2-chatglm3"))).tokens == ask().tokens
+
+
+def test_a_format_forced_on_a_base_model_gets_a_warning(ask, checkpoint, tmp_path, caplog):
+    base = Engine(checkpoint(), tokenizer=save_tokenizer(tmp_path / "base", chat_template=None))
+    assert shown(base, ask(model=base)) == "<s>Hi"
+    assert "ships no chat template" not in caplog.text
+    ask(model=base, chat_format="llama2")
+    assert "ships no chat template" in caplog.text
+    with pytest.raises(SuiteError, match="no chat template"):
+        ask(model=base, chat_format="checkpoint")
+
+
+def test_samsum_stops_at_a_newline_after_one_token(ask, model):
+    decoding, newline = ask("samsum").decoding, model.tokenizer.encode("\n")[-1]
+    assert (decoding.stop_ids, decoding.min_new_tokens, decoding.max_new_tokens) == ((EOS, newline), 1, 128)
+    assert ask().decoding.stop_ids == (EOS, END_OF_TURN)
+
+
+@pytest.mark.parametrize(
+    ("output", "pred", "unfinished"), [("Rome? No.</think>\n\nParis", "Paris", None), ("Paris, or", "", True)]
+)
+def test_only_the_text_after_a_thought_is_scored(ask, model, output, pred, unfinished):
+    question, ids = ask(thinking=1000), model.tokenizer.encode(output, special_tokens=False)
+    assert shown(model, question).endswith("<think>")
+    assert question.decoding.max_new_tokens == 1128
+    record = question.answered(model.tokenizer.decode(ids), ids, "length")
+    assert (record.pred, record.unfinished_thought) == (pred, unfinished)
+
+
+def test_m4le_adds_no_template_example_or_cut(model, tmp_path):
+    rows = [m4le_row(2000, input="x" * 40_000), m4le_row(1000), m4le_row(2000), m4le_row(4000)]
+    options = {"data": [str(write_rows(tmp_path / "c3.jsonl", rows))], "lengths": ["1k", "2000"], "limit": 1}
+    short, long = build(model, "m4le", **options).samples
+    assert (shown(model, short), shown(model, long)) == ("<s>Answer.\nWhy?", "<s>Answer.\n" + "x" * 40_000)
+    assert (short.decoding.max_new_tokens, long.decoding.max_new_tokens) == (1000, 2000)
+    assert "<|turn|>" in shown(model, build(model, "m4le", chat_format="checkpoint", **options).samples[0])
+
+
+@given(length=st.integers(300, 5000), seed=st.integers(0, 9))
+def test_a_passkey_fills_its_length_and_hides_the_key_at_its_depth(model, length, seed):
+    for sample in build(model, "passkey", lengths=[str(length)], limit=5, seed=seed).samples:
+        assert length - 45 < sample.total_len <= length
+        text = shown(model, sample)
+        filler = text[text.index("\n\n") : text.rindex("\n\n")]
+        before, _, after = filler.split(sample.record.answers[0])
+        assert len(before) == pytest.approx(sample.record.depth * (len(before) + len(after)), abs=45)
+
+
+def test_passkeys_follow_the_seed_and_not_the_limit(model):
+    def tokens(**options):
+        return [sample.tokens for sample in build(model, "passkey", lengths=["400"], **options).samples]
+
+    assert tokens(limit=2) == tokens(limit=7)[:2] != tokens(limit=2, seed=1)
