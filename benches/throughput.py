@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from benches.hardware import machine
 from benches.memory import working_memory_mib
 from engine import Completion, Engine, Generate, InputError
 from evalsuite.options import Options, count
@@ -91,12 +92,6 @@ def time_transformers(name: str, engine: Engine, job: Sequence[Generate]) -> Tim
     return Timing(f"transformers {transformers.__version__}", time.perf_counter() - started, outputs)
 
 
-def machine(device: str) -> str:
-    if device != "cpu":
-        return torch.cuda.get_device_name(device)
-    return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')}, {torch.get_num_threads()} threads"
-
-
 def benchmark(flags: argparse.Namespace) -> None:
     def say(line: str) -> None:
         print(line, file=sys.stderr if flags.json else sys.stdout, flush=True)
@@ -104,7 +99,9 @@ def benchmark(flags: argparse.Namespace) -> None:
     engine = Engine(flags.model, dtype=flags.dtype, device=flags.device)
     job = reference_job(engine, flags)
     prompt_tokens = sum(len(request.tokens) for request in job)
-    say(f"{flags.model} in {engine.dtype} on {machine(engine.device)}, backend {engine.backend}")
+    say(
+        f"{flags.model} in {engine.dtype} on {machine(torch.device(engine.device))}, backend {engine.backend}"
+    )
     say(f"{len(job)} prompts, {prompt_tokens:,} tokens")
     report: dict[str, object] = {"model": flags.model, "dtype": engine.dtype, "backend": engine.backend}
 
@@ -127,7 +124,11 @@ def benchmark(flags: argparse.Namespace) -> None:
         say(f"peak memory beyond weights and cache: {figures}")
         report["working_memory_mib"] = memory
     if flags.json:
-        print(json.dumps({"results": results, "machine": machine(engine.device), **report}, indent=1))
+        print(
+            json.dumps(
+                {"results": results, "machine": machine(torch.device(engine.device)), **report}, indent=1
+            )
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

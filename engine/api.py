@@ -11,16 +11,19 @@ from engine.model.decoder import Decoder
 from engine.model.tokenizer import Tokenizer
 from engine.model.weights import load_decoder
 from engine.positions.plan import Plan
-from engine.positions.rows import key_maps
+from engine.positions.rows import key_maps, share_equal
 from engine.positions.scaling import Scaling
 from engine.requests import Completion, Generate, LogProbs, Score
 from engine.runtime.cache import PagePool, new_cache, pages_for
+from engine.runtime.graphs import CudaRecorder
 from engine.runtime.hardware import choose_backend
 from engine.runtime.jobs import Generation, Job, Scoring
 from engine.runtime.loop import run_steps
 from engine.runtime.memory import MemoryPlanner
-from engine.runtime.scheduler import Scheduler
+from engine.runtime.scheduler import Chunk, Scheduler
+from engine.runtime.step import TableBuilder
 from engine.runtime.work import WorkMeter
+from engine_kernels.contract import BackendUnavailable
 
 _Result = TypeVar("_Result", Completion, LogProbs)
 _DEFAULT_CHUNK_SIZE = {"cpu": 1024, "cuda": 8192}
@@ -30,6 +33,7 @@ class Engine:
     """A checkpoint on a device. Weights are read by `load`, or else by the first run.
 
     `model` and `tokenizer` are hub ids or folders. `chunk_size` is the number of tokens in one step.
+    `eager` turns off CUDA graphs.
     """
 
     def __init__(
@@ -40,6 +44,7 @@ class Engine:
         device: str = "auto",
         backend: str = "auto",
         chunk_size: int | None = None,
+        eager: bool = False,
         revision: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -51,6 +56,7 @@ class Engine:
         self._chunk_size = chunk_size or _DEFAULT_CHUNK_SIZE[self._backend.device.type]
         self._memory = MemoryPlanner(self._config, self._backend, self._chunk_size)
         self._tokenizer_source = None if tokenizer is None else os.fspath(tokenizer)
+        self._graphs = not eager and self._backend.graph_safe and self._backend.device.type == "cuda"
         self._decoder: Decoder | None = None
 
     @property
@@ -69,7 +75,7 @@ class Engine:
     @property
     def backend(self) -> str:
         """The kernels in use, in words."""
-        return self._backend.describe()
+        return self._backend.describe() + (", decoding with CUDA graphs" if self._graphs else "")
 
     @property
     def chunk_size(self) -> int:
@@ -106,13 +112,33 @@ class Engine:
             if own.links
             else str(chain.with_defaults())
         )
+        if (window := self._config.positions.window_under(chain)) != self.window:
+            text += f", with a window of {window:,}"
         untrained = plan.slopes is not None and self._config.positions.rotary_dim
         return f"{text} (an untrained ablation on a rotary model)" if untrained else text
+
+    def attention_kernels(self, scaling: str, length: int) -> str:
+        """What would prefill a prompt of `length` tokens. Raises InputError if the backend cannot."""
+        job = Job(0, (), scaling, length, length)
+        job.pages = [0]
+        size = min(self._chunk_size, length, _DEFAULT_CHUNK_SIZE["cuda"])
+        chunks = [Chunk(job, 0, size), Chunk(job, length - size, length)]
+        plans = share_equal(self._plans(scaling, length), length)
+        rows = (
+            band
+            for plan in {id(plan): plan for plan in plans}.values()
+            for band in TableBuilder(chunks, [plan, plan], self._config).attention_rows()
+        )
+        try:
+            return " and ".join(sorted({name for band in rows for name in self._backend.route(band)}))
+        except BackendUnavailable as error:
+            raise InputError(f"{scaling}: {error}. The auto and triton backends run every plan") from error
 
     def check(self, length: int, scaling: str = "native") -> None:
         """Raises InputError unless a request of `length` tokens, output included, can run under `scaling`."""
         unread = self._memory.weight_bytes if self._decoder is None else 0
         self._memory.cache_pages(length, pages_for(length), self._key_copies(scaling, length), unread)
+        self.attention_kernels(scaling, length)
 
     def generate(
         self,
@@ -162,7 +188,10 @@ class Engine:
         )
         cache = new_cache(self._config, self._backend, pages, key_copies)
         meter = WorkMeter(self._config, jobs)
-        for chunks, finished in run_steps(decoder, cache, Scheduler(jobs, PagePool(pages), self._chunk_size)):
+        recorder = CudaRecorder(self._backend.device) if self._graphs else None
+        for chunks, finished in run_steps(
+            decoder, cache, Scheduler(jobs, PagePool(pages), self._chunk_size), recorder
+        ):
             if progress:
                 progress(meter.advance(chunks))
             for job in finished:

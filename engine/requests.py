@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
-from math import exp, fsum
+from math import exp, fsum, inf
 from typing import Literal
 
 from engine.errors import InputError
@@ -21,12 +21,17 @@ class Generate:
     stop_ids: Collection[int] | None = None  # None: the checkpoint's own
     stop_strings: Sequence[str] = ()
     min_new_tokens: int = 0  # no stop id is chosen until this many tokens are out
+    repetition_penalty: float = 1.0  # on every id of the prompt and the output, as in transformers
 
     def __post_init__(self) -> None:
         if not len(self.tokens):
             raise InputError("a prompt needs at least one token")
         if self.max_new_tokens < 1:
             raise InputError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}")
+        if not 0 < self.repetition_penalty < inf:
+            raise InputError(
+                f"repetition_penalty must be a finite number above 0, not {self.repetition_penalty}"
+            )
         if isinstance(self.stop_strings, str) or not all(self.stop_strings):
             raise InputError(f"stop_strings must be a list of non-empty strings, not {self.stop_strings!r}")
 

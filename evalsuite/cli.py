@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,6 +18,8 @@ from evalsuite.store import RunFolder
 from evalsuite.suites import SUITES, open_suite
 from evalsuite.suites.base import Benchmark, Suite
 from evalsuite.terminal import Parser, run_command
+
+log = logging.getLogger(__name__)
 
 _BENCHMARKS = [name for name, suite in SUITES.items() if issubclass(suite, Benchmark)]
 
@@ -42,6 +45,7 @@ def _parser(prog: str) -> Parser:
     score = verb("score", _score, "score a run folder, or predictions saved by a benchmark's own scripts")
     score.add_argument("folder", metavar="DIR")
     score.add_argument("--suite", help=f"{', '.join(_BENCHMARKS)}; a run folder knows its own")
+    score.add_argument("--lengths", nargs="+", metavar="1k,2k", help="only these lengths or buckets")
     score.add_argument("--json", action="store_true", help="results on stdout as JSON")
     add_scoring_flags(score)
 
@@ -76,6 +80,15 @@ def _read_run(flags: argparse.Namespace) -> tuple[Suite, list[Record], dict[str,
     records = [record for record in folder.records() if not options.tasks or record.task in suite.tasks]
     if not records:
         raise SuiteError(f"{flags.folder} holds no samples{' of those tasks' if options.tasks else ' yet'}")
+    for model, own in group_by(records, lambda record: record.model).items():
+        by_method = group_by(own, lambda record: record.scaling)
+        if len({frozenset(record.identity[2:] for record in each) for each in by_method.values()}) > 1:
+            counts = ", ".join(f"{len(each)} for {method}" for method, each in by_method.items())
+            log.warning(
+                "The methods of %s have different samples (%s), so their scores do not compare.",
+                model,
+                counts,
+            )
     return suite, records, manifest
 
 
@@ -94,6 +107,9 @@ def _score(flags: argparse.Namespace) -> None:
         suite = benchmark = _benchmark(flags.suite, Options.from_flags(flags), "prediction format of its own")
         model, manifest = Path(flags.folder).resolve().name, {"suite": suite.name}
         records = [replace(record, model=model) for record in benchmark.read_predictions(flags.folder)]
+    records = [record for record in records if record.length in suite.lengths or not suite.lengths]
+    if not records:
+        raise SuiteError(f"{flags.folder} has no samples at those lengths")
     report(suite, [suite.scored(record) for record in records], manifest, flags.json)
 
 

@@ -1,6 +1,7 @@
 """The settings of a suite, and the flags that set them. None means that the user left one alone."""
 
 import argparse
+import math
 import re
 from dataclasses import dataclass, fields
 
@@ -20,6 +21,8 @@ class Options:
     thinking: int | None = None
     max_length: int | None = None
     max_new_tokens: int | None = None
+    repetition_penalty: float | None = None
+    stop: list[str] | None = None
     code_sim: str | None = None
     rouge: str | None = None
     reference: str | None = None
@@ -39,6 +42,8 @@ class Options:
                 given[name] = list(dict.fromkeys(",".join(parts).replace(",", " ").split()))
                 if not given[name]:
                     raise SuiteError(f"{flag(name)} is empty")
+        if given["repetition_penalty"] is not None and not 0 < given["repetition_penalty"] < math.inf:
+            raise SuiteError("--repetition-penalty must be a finite number above 0")
         return cls(**{name: value for name, value in given.items() if value is not None})
 
     def given(self) -> set[str]:
@@ -50,6 +55,11 @@ class Options:
 
 def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def unescape(text: str) -> str:
+    r"""A shell passes \n and \t as two characters. \\ keeps a backslash before those letters."""
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t", "\\": "\\"}[match[1]], text)
 
 
 def parse_length(text: str, k: int = 1024) -> int:
@@ -99,6 +109,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-length", type=count, metavar="N", help="cut the middle of prompts with more tokens")
     add("--max-new-tokens", type=count, metavar="N", help="replaces each task's output budget")
+    add("--repetition-penalty", type=float, metavar="X", help="as transformers applies it (default: none)")
 
     add = parser.add_argument_group("perplexity").add_argument
     add("--stride", type=count, metavar="N", help="slide the window by N tokens, scoring each token once")
@@ -108,6 +119,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("custom suite").add_argument
     add("--template", metavar="TEXT", help=r"the prompt, such as '{context}\n\nQ: {question}\nA:'")
+    add("--stop", nargs="+", type=unescape, metavar="TEXT", help=r"end the output before this, such as '\n'")
     add("--answer-field", metavar="NAME", help="the field with the answers (default: answers, or answer)")
 
 

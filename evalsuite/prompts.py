@@ -61,9 +61,11 @@ class Prompter:
             "thinking": self._options.thinking,
             "max_length": self._max_length,
             "max_new_tokens": self._options.max_new_tokens,
+            "stop": self._options.stop,
+            "repetition_penalty": self._options.repetition_penalty,
         }
 
-    def budget(self, own: int, wrapped: bool = True) -> int:
+    def _budget(self, own: int, wrapped: bool = True) -> int:
         return (self._options.max_new_tokens or own) + ((self._options.thinking or 0) if wrapped else 0)
 
     def question(
@@ -77,6 +79,11 @@ class Prompter:
         return Question(
             replace(record, prompt_tokens=len(ids), cut_tokens=dropped),
             tokens,
-            Decoding(self.budget(budget, wrapped), self._stop_ids),
+            Decoding(
+                self._budget(budget, wrapped),
+                self._stop_ids,
+                stop_strings=tuple(self._options.stop or ()),
+                repetition_penalty=self._options.repetition_penalty or 1.0,
+            ),
             partial(self.chat.after_thought, tokens) if self.chat.thinking and wrapped else self.chat.clean,
         )

@@ -28,6 +28,8 @@ class Record:
 
     key: str | None = None
     backend: str | None = None
+    attention: str | None = None
+    chunk_size: int | None = None
     document: str | None = None
     depth: float | None = None
     all_classes: list[str] | None = None
@@ -51,6 +53,8 @@ class Decoding:
     max_new_tokens: int
     stop_ids: tuple[int, ...]
     min_new_tokens: int = 0
+    stop_strings: tuple[str, ...] = ()
+    repetition_penalty: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -32,20 +32,32 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return self._manifest_file.is_file()
+        return self._manifest_file.is_file() and "format_version" in self._read_manifest()
+
+    def _read_manifest(self) -> dict[str, Any]:
+        manifest = parse_json(read_text(self._manifest_file), self._manifest_file)
+        return manifest if isinstance(manifest, dict) else {}
 
     def manifest(self) -> dict[str, Any]:
-        manifest = parse_json(read_text(self._manifest_file), self._manifest_file)
-        version = manifest.get("format_version") if isinstance(manifest, dict) else None
-        if version != FORMAT_VERSION:
-            raise SuiteError(f"{self._manifest_file} has format version {version}; we read {FORMAT_VERSION}")
-        return dict(manifest)
+        if not self.exists:
+            raise SuiteError(f"{self.path} is not a run folder: it has no manifest.json of ours")
+        manifest = self._read_manifest()
+        if (version := manifest["format_version"]) != FORMAT_VERSION:
+            raise SuiteError(f"{self._manifest_file} has format version {version}, not {FORMAT_VERSION}")
+        if missing := {"suite", "scoring", "models"} - manifest.keys():
+            raise SuiteError(f"{self._manifest_file} lacks {', '.join(sorted(missing))}")
+        return manifest
 
     def declare(self, settings: Mapping[str, Any]) -> None:
-        """Adds to the manifest, and refuses a setting that differs from what the folder was run with."""
-        if not self.exists and any(self._sample_files()):
-            raise SuiteError(f"{self.path} has samples but no manifest.json; name another --out folder")
-        manifest = self.manifest() if self.exists else {"format_version": FORMAT_VERSION}
+        """Adds to the manifest, and refuses a setting that differs from what its samples were run with."""
+        if not self.exists and (self._manifest_file.exists() or self._sample_files()):
+            raise SuiteError(f"{self.path} holds other files; name another --out folder")
+        manifest = self.manifest() if self.exists else {}
+        # A model that failed before its first sample binds nothing.
+        if run := {record.model for record in self.records()}:
+            manifest["models"] = {name: own for name, own in manifest["models"].items() if name in run}
+        else:
+            manifest = {"format_version": FORMAT_VERSION}
         if conflicts := list(_merge(manifest, json.loads(json.dumps(settings)))):
             raise SuiteError(
                 f"{self.path} holds a run with other settings: {'; '.join(conflicts)}. Name another --out folder"

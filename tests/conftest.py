@@ -14,7 +14,10 @@ if not torch.cuda.is_available():
 
 from engine.eval.cli import main as eval_main
 from evalsuite.cli import main as suite_main
-from tests.support import tiny
+from tests.support import stand_ins, tiny
+from tests.support.interpreter import mend_interpreter
+
+mend_interpreter()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -39,6 +42,13 @@ def checkpoint(tmp_path_factory):
         return tiny.save_checkpoint(tmp_path_factory.mktemp(family), family, **json.loads(values))
 
     return lambda family="llama", **values: build(family, json.dumps(values))
+
+
+@pytest.fixture(scope="module")
+def libraries():
+    """Stand-ins for flash-attn and PyTorch's CUDA attention, where there is no GPU. Yields their calls."""
+    with stand_ins.installed() as calls:
+        yield calls
 
 
 def _command(main, capsys):

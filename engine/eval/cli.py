@@ -19,6 +19,8 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m engine.e
     def command() -> None:
         flags = _parser(prog).parse_args(arguments)
         flags.model = list(dict.fromkeys(flags.model or [DEFAULT_MODEL]))
+        if flags.show_prompt and (flags.json or flags.out):
+            raise InputError("--show-prompt runs nothing, so --json and --out do not apply")
         methods, options = _methods(flags), Options.from_flags(flags)
         suite = open_suite(
             flags.suite, replace(options, limit=options.limit or 1) if flags.show_prompt else options
@@ -79,7 +81,8 @@ def _parser(prog: str) -> Parser:
     add = parser.add_argument_group("engine").add_argument
     add("--dtype", default="auto", choices=["auto", "float32", "bfloat16", "float16"])
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--backend", default="auto", choices=["auto", "triton", "cpu", "reference"])
+    add("--backend", default="auto", choices=["auto", "triton", "flash", "cudnn", "cpu", "reference"])
+    add("--eager", action="store_true", help="decode without CUDA graphs")
     add("--chunk-size", type=_chunk_size, metavar="N", help="tokens in one step, or 'whole'")
     add("--revision", metavar="R", help="the model's branch, tag or commit on the hub")
     add("--tokenizer", metavar="ID_OR_DIR", help="take the tokenizer from here")

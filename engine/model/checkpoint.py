@@ -51,7 +51,7 @@ class Checkpoint:
         path = self.folder / "generation_config.json"
         generation = read_json(path) if path.is_file() else {}
         if generation.get("repetition_penalty") not in (None, 1):
-            log.warning("Decoding is plain greedy: the repetition_penalty of %s is not applied.", self.name)
+            log.warning("The repetition_penalty of %s is not applied unless it is asked for.", self.name)
         values = (config.get("eos_token_id") for config in (self._raw_config, generation))
         ids = (id for value in values for id in (value if isinstance(value, list) else [value]))
         return {id for id in ids if isinstance(id, int)}
@@ -87,8 +87,8 @@ def locate(source: str, revision: str | None) -> Path:
         return _cached(source, revision) or _download(source, revision, _SMALL_FILES)
     folder = Path(source).expanduser()
     if not folder.is_dir():
-        problem = "is a file; name its folder" if folder.exists() else "does not exist"
-        raise InputError(f"the model folder {source} {problem}")
+        problem = "is a file; name its folder" if folder.exists() else "does not exist as a folder"
+        raise InputError(f"{source} {problem}")
     if revision:
         raise InputError(f"a revision applies to a hub id, and {source} is a folder")
     return folder

@@ -22,6 +22,11 @@ class Positions:
     rotary_dim: int = 0  # 0 means ALiBi
     base: float = 10_000.0
     scaling: Scaling = field(default_factory=Scaling)
+    unscaled_window: int | None = None  # where it differs
+
+    def window_under(self, scaling: Scaling) -> int:
+        """Stripping the checkpoint's scaling also takes away the length that it added."""
+        return (self.unscaled_window if scaling.strips else None) or self.window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +66,14 @@ class ModelConfig:
     def plans(self, scaling: Scaling, prompt_len: int, total_len: int) -> list[Plan]:
         """Each layer's plan: the user's methods on top of the checkpoint's own."""
         own = self.positions
-        shape = (self.heads, self.kv_heads, self.head_dim, own.rotary_dim, own.base, own.window)
+        shape = (
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            own.rotary_dim,
+            own.base,
+            own.window_under(scaling),
+        )
         contexts = (Context(layer, *shape, prompt_len, total_len) for layer in range(self.layers))
         return [scaling.apply(own.scaling.apply(unscaled(ctx), ctx), ctx) for ctx in contexts]
 

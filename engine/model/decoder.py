@@ -1,16 +1,16 @@
 """The one decoder. Families differ only in its config and in how their weights are read."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from engine.model.config import ModelConfig
-from engine.model.head import Head
 from engine.runtime.cache import LayerCache
 from engine.runtime.step import Step, Tables
 from engine_kernels.contract import Linear, Norm
-from engine_kernels.reference import Backend, merge
+from engine_kernels.reference import Backend
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Decoder:
     embedding_norm: Norm | None
     layers: list[Layer]
     final_norm: Norm
-    head: Head
+    head: list[Linear]
 
     def forward(self, step: Step, cache: list[LayerCache]) -> Tensor:
         """The final hidden state of each token of the step, whose keys and values join the cache."""
@@ -58,21 +58,16 @@ class Decoder:
         q, k, v = ops.linear(x, layer.qkv).unflatten(1, (-1, head_dim)).split(self.config.qkv_heads, dim=1)
         ops.store_values(pages.values, step.slots, v)
         for keys, rotation in zip(pages.keys, tables.key_rotations, strict=False):
-            ops.store_keys(keys, step.slots, ops.rotate(k, rotation))
+            ops.store_keys(keys, step.slots, k, rotation)
         parts = (
             ops.attend(
                 ops.rotate(q, band.rotation),
                 pages.keys[band.key_copy],
                 pages.values,
-                step.batch,
-                band.lo,
-                band.hi,
-                scale=head_dim**-0.5,
-                alibi=band.alibi,
+                band.batch,
+                head_dim**-0.5,
             )
             for band in tables.bands
         )
-        out, lse = next(parts)
-        for part in parts:
-            out, lse = merge(out, lse, *part)
-        return ops.linear(out.to(x.dtype).flatten(1), layer.out)
+        out, _ = reduce(lambda a, b: ops.merge(*a, *b), parts)
+        return ops.linear(out.flatten(1), layer.out)

@@ -25,7 +25,8 @@ def read_rotary(config: ConfigReader, head_dim: int, base: float, fraction: floa
     scaling, window = _read_scaling(config, rope)
     if unknown := rope.unread():
         raise InputError(f"its rotary scaling has keys that are not implemented: {', '.join(unknown)}")
-    return Positions(window, rotary_dim, base, scaling)
+    unscaled_window = config.get(2048, "max_position_embeddings") if scaling.links else None
+    return Positions(window, rotary_dim, base, scaling, unscaled_window)
 
 
 def _read_scaling(config: ConfigReader, rope: ConfigReader) -> tuple[Scaling, int]:

@@ -1,14 +1,22 @@
 """Text to ids and back, with the checkpoint's chat template. transformers does the work."""
 
+import hashlib
+import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from engine.errors import InputError
 
 # Some templates print today's date, which would change scores from one day to the next.
-_TEMPLATE_DATE = "26 Jul 2024"
+_TEMPLATE_DATE = datetime(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Tokenizer:
@@ -26,6 +34,12 @@ class Tokenizer:
             self._tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises the bare class
             raise InputError(f"cannot load the tokenizer of {name}: {error}") from error
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A short hash of all that turns text into ids."""
+        parts = (self._tokenizer.backend_tokenizer.to_str(), self._tokenizer.chat_template, self.eos_id)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
     @property
     def eos_id(self) -> int | None:
@@ -46,10 +60,12 @@ class Tokenizer:
     def turn_end_ids(self) -> set[int]:
         """The tokenizer's EOS, and the special token with which the chat template closes an answer."""
         ids = [] if self.eos_id is None else [self.eos_id]
-        if self.has_chat_template:
-            turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "ANSWER"}]
-            closing = self._render(turns, add_generation_prompt=False).rpartition("ANSWER")[2]
-            ids += [id for id in self.encode(closing, special_tokens=False) if self._is_special(id)][:1]
+        turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "ANSWER"}]
+        # A template that fails here fails again, with a message, if it is ever used.
+        with suppress(InputError):
+            if self.has_chat_template:
+                closing = self._render(turns, add_generation_prompt=False).rpartition("ANSWER")[2]
+                ids += [id for id in self.encode(closing, special_tokens=False) if self._is_special(id)][:1]
         return set(ids)
 
     def token_id(self, token: str) -> int | None:
@@ -79,14 +95,23 @@ class Tokenizer:
         token = self._tokenizer.added_tokens_decoder.get(id)
         return token is not None and bool(token.special)
 
+    @cached_property
+    def _dated_template(self) -> str:
+        """transformers lets no function into a template, so the date is written into its text."""
+        template = self._tokenizer.get_chat_template()
+        return _TODAY.sub(lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)
+
     def _render(
         self, turns: list[dict[str, str]], add_generation_prompt: bool, thinking: bool = False
     ) -> str:
-        text: str = self._tokenizer.apply_chat_template(
-            turns,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            enable_thinking=thinking,
-            date_string=_TEMPLATE_DATE,
-        )
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                turns,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                enable_thinking=thinking,
+                chat_template=self._dated_template,
+            )
+        except TemplateError as error:
+            raise InputError(f"the chat template failed ({error}); name another --chat-format") from error
         return text

@@ -1,6 +1,6 @@
 """Reads a family's safetensors into the decoder's one layout, a tensor at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from engine.errors import InputError
 from engine.model.checkpoint import Checkpoint
+from engine.model.config import ModelConfig
 from engine.model.decoder import Decoder, Layer
-from engine.model.head import Head
+from engine.model.families import WeightNames
 from engine_kernels.contract import Linear, Norm
 from engine_kernels.reference import Backend
 
@@ -68,11 +69,32 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 def load_decoder(checkpoint: Checkpoint, backend: Backend) -> Decoder:
     config, names, tensors = checkpoint.config, checkpoint.family.names, _Tensors(checkpoint)
+    if config.tied and f"{names.head}.weight" in tensors.left:
+        shape = (config.vocab, config.hidden)
+        embedding = _Tensors(checkpoint).take(f"{names.embedding}.weight", *shape)
+        if not torch.equal(tensors.take(f"{names.head}.weight", *shape), embedding):
+            raise InputError(
+                f"the config of {checkpoint.name} ties the head to the embedding, but its weights differ; "
+                "set tie_word_embeddings to false to use the saved head"
+            )
+    decoder = build_decoder(config, names, tensors.take, backend)
+    if tensors.left:
+        some = ", ".join(sorted(tensors.left)[:3])
+        raise InputError(
+            f"{checkpoint.name} has {len(tensors.left)} weights that its config has no use for: {some}"
+        )
+    return decoder
+
+
+def build_decoder(
+    config: ModelConfig, names: WeightNames, take: Callable[..., Tensor], backend: Backend
+) -> Decoder:
+    """`take(name, *shape)` gives a weight."""
     hidden, qkv_widths = config.hidden, [heads * config.head_dim for heads in config.qkv_heads]
 
     def norm(name: str) -> Norm:
         def part(kind: str) -> Tensor:
-            return tensors.take(f"{name}.{kind}", hidden).to(backend.device, torch.float32)
+            return take(f"{name}.{kind}", hidden).to(backend.device, torch.float32)
 
         return Norm(
             part("weight"), part("bias") if config.layer_norm else None, config.norm_eps, config.layer_norm
@@ -84,9 +106,7 @@ def load_decoder(checkpoint: Checkpoint, backend: Backend) -> Decoder:
         def joined(kind: str, *width: int) -> Tensor:
             heights = rows if len(parts) > 1 else [sum(rows)]
             pieces = zip(parts, heights, strict=True)
-            whole = torch.cat(
-                [tensors.take(f"{at}.{part}.{kind}", height, *width) for part, height in pieces]
-            )
+            whole = torch.cat([take(f"{at}.{part}.{kind}", height, *width) for part, height in pieces])
             return _ungroup(whole, rows, config.kv_heads) if grouped else whole
 
         return backend.pack(joined("weight", columns), joined("bias") if bias else None)
@@ -103,30 +123,18 @@ def load_decoder(checkpoint: Checkpoint, backend: Backend) -> Decoder:
             mlp_out=linear(at, [names.mlp_out], [hidden], config.mlp_hidden, config.mlp_bias),
         )
 
-    embedding = backend.place(tensors.take(f"{names.embedding}.weight", config.vocab, hidden))
-    head = embedding
-    if not config.tied or f"{names.head}.weight" in tensors.left:
-        head = backend.place(tensors.take(f"{names.head}.weight", config.vocab, hidden))
-        if config.tied and not torch.equal(head, embedding):
-            raise InputError(
-                f"the config of {checkpoint.name} ties the head to the embedding, but its weights differ; "
-                "set tie_word_embeddings to false to use the saved head"
-            )
-    decoder = Decoder(
+    embedding = backend.place(take(f"{names.embedding}.weight", config.vocab, hidden))
+    return Decoder(
         config,
         backend,
         embedding=embedding,
         embedding_norm=norm(names.embedding_norm) if config.embedding_norm else None,
         layers=[layer(f"{names.layers}.{index}") for index in range(config.layers)],
         final_norm=norm(names.final_norm),
-        head=Head(backend, embedding if config.tied else head),
+        head=backend.pack_head(
+            embedding if config.tied else take(f"{names.head}.weight", config.vocab, hidden)
+        ),
     )
-    if tensors.left:
-        some = ", ".join(sorted(tensors.left)[:3])
-        raise InputError(
-            f"{checkpoint.name} has {len(tensors.left)} weights that its config has no use for: {some}"
-        )
-    return decoder
 
 
 def _ungroup(fused: Tensor, widths: Sequence[int], kv_heads: int) -> Tensor:

@@ -37,12 +37,16 @@ class Scaling:
     def parse(cls, spec: str) -> "Scaling":
         # The plus of an exponent, as in 1e+6, is followed by a digit.
         links = tuple(_parse_link(part, spec) for part in re.split(r"\+(?!\d)", spec))
-        if any(METHODS[link.name].function is methods.none for link in links[1:]):
+        if cls(links[1:]).strips:
             raise InputError(f"'none' discards all that comes before it in '{spec}'; put it first")
         return cls(links)
 
     def __str__(self) -> str:
         return "+".join(map(str, self.links))
+
+    @property
+    def strips(self) -> bool:
+        return any(METHODS[link.name].function is methods.none for link in self.links)
 
     def leaves_open(self, key: str) -> bool:
         """Whether a method has this parameter, and the spec does not set it."""

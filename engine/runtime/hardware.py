@@ -8,7 +8,7 @@ from engine.model.weights import stored_dtype
 from engine_kernels.contract import BackendUnavailable
 from engine_kernels.cpu.backend import has_bfloat16_dot_products
 from engine_kernels.reference import Backend
-from engine_kernels.select import select_backend
+from engine_kernels.select import Target, select_backend
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -18,8 +18,11 @@ def choose_backend(checkpoint: Checkpoint, device: str, dtype: str, backend: str
     if dtype != "auto" and dtype not in _DTYPES:
         raise unknown_name("dtype", dtype, ["auto", *_DTYPES])
     number_type = _DTYPES.get(dtype) or _auto_dtype(stored_dtype(checkpoint), place)
+    config = checkpoint.config
     try:
-        return select_backend(backend, place, number_type, checkpoint.config.head_dim)
+        return select_backend(
+            backend, Target(place, number_type, config.heads, config.kv_heads, config.head_dim)
+        )
     except BackendUnavailable as error:
         raise InputError(str(error)) from error
 

@@ -1,10 +1,16 @@
 """The progress of one request, and the rule that ends it."""
 
-from array import array
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
 
 from engine.positions.plan import Plan
+from engine.positions.rows import PlanValues, evaluate
 from engine.requests import Completion, Generate, LogProbs, Score, StopReason
+
+_EVALUATED_AHEAD = 256  # tokens, so that a decode step seldom evaluates a plan
 
 
 class Job:
@@ -21,6 +27,7 @@ class Job:
         self.cached = 0
         self.pages: list[int] = []
         self.plans: list[Plan] = []  # by layer, from the job's first step on
+        self._plan_values: dict[int, PlanValues] = {}
         self.result: Completion | LogProbs | None = None
 
     @property
@@ -31,22 +38,38 @@ class Job:
     def span(self, start: int, end: int) -> Sequence[int]:
         return self.tokens[start:end]
 
+    def plan_values(self, plan: Plan, start: int, end: int, pairs: int) -> PlanValues:
+        values = self._plan_values.get(id(plan))
+        if not (values and values.start <= start and end <= values.end):
+            ahead = min(max(end, start + _EVALUATED_AHEAD), self.total_len)
+            values = self._plan_values[id(plan)] = evaluate(plan, start, ahead, pairs)
+        return values.between(start, end)
+
+    def reset(self) -> None:
+        """Forgets all that goes with its place in the cache."""
+        self.cached, self.pages, self.plans, self._plan_values = 0, [], [], {}
+
 
 class Scoring(Job):
     def __init__(self, index: int, request: Score) -> None:
         length = len(request.tokens)
         super().__init__(index, request.tokens, request.scaling, request.context_len or length, length)
         self._first_target = length - request.last if request.last else request.context_len or 1
-        self._log_probs = array("d")
+        self._scored = 0
+        self.log_probs = torch.empty(0)  # on the device, from the first value until the job is finished
 
     def unscored(self, end: int) -> range:
         """The positions below `end` whose next token still needs its log-probability."""
-        return range(self._first_target - 1 + len(self._log_probs), end)
+        return range(self._first_target - 1 + self._scored, end)
 
-    def record(self, log_probs: Sequence[float]) -> None:
-        self._log_probs.extend(log_probs)
-        if not self.unscored(self.known):
-            self.result = LogProbs(tuple(self._log_probs))
+    def keep(self, log_probs: Tensor) -> None:
+        if not len(self.log_probs):
+            self.log_probs = log_probs.new_empty(self.total_len - self._first_target)
+        self.log_probs[self._scored : self._scored + len(log_probs)] = log_probs
+        self._scored += len(log_probs)
+
+    def finish(self, log_probs: tuple[float, ...]) -> None:
+        self.result, self.log_probs = LogProbs(log_probs), torch.empty(0)
 
 
 class Generation(Job):
@@ -59,6 +82,16 @@ class Generation(Job):
         self._output: list[int] = []
         self._stop_ids = stop_ids
         self._decode = decode
+        self.penalty = request.repetition_penalty
+
+    @cached_property
+    def _prompt_ids(self) -> Tensor:
+        return torch.tensor(list(set(self.tokens)))
+
+    @property
+    def seen(self) -> Tensor:
+        """The ids that the repetition penalty applies to."""
+        return torch.cat([self._prompt_ids, torch.tensor(self._output, dtype=torch.int64)])
 
     @property
     def known(self) -> int:

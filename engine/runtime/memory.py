@@ -8,11 +8,10 @@ import torch
 
 from engine.errors import InputError
 from engine.model.config import ModelConfig
-from engine.model.head import SLICE
 from engine.runtime.cache import pages_for
 from engine.runtime.scheduler import MAX_RUNNING
 from engine_kernels.contract import PAGE
-from engine_kernels.reference import Backend
+from engine_kernels.reference import HEAD_SLICE, Backend
 
 _USABLE_SHARE = 0.92
 # Other programs need a CPU's memory too, so batching alone may take only this share of it.
@@ -45,6 +44,9 @@ class MemoryPlanner:
         shape, dtype = self.backend.page_spec(self.config.kv_heads, self.config.head_dim)
         page_bytes = self.config.layers * (1 + key_copies) * math.prod(shape) * dtype.itemsize
         device, needed = self.backend.device, pages_for(longest)
+        if device.type != "cpu":
+            # An attention library may need one layer's keys and values gathered from scattered pages.
+            page_bytes += page_bytes // self.config.layers
         free = free_bytes(device) * _USABLE_SHARE - reserved_bytes - self._workspace_bytes(wanted * PAGE)
         fitting = max(int(free // page_bytes), 0)
         if needed > fitting:
@@ -61,6 +63,6 @@ class MemoryPlanner:
         """A generous bound on one step's activations and logits."""
         config, tokens = self.config, min(self.chunk_size, all_tokens)
         per_token = (
-            4 * config.mlp_hidden + 12 * max(config.hidden, config.heads * config.head_dim) + 3 * SLICE
+            4 * config.mlp_hidden + 12 * max(config.hidden, config.heads * config.head_dim) + 3 * HEAD_SLICE
         )
         return 4 * (tokens * per_token + 2 * min(tokens, MAX_RUNNING) * config.vocab)

@@ -74,4 +74,4 @@ class Scheduler:
     def _remove(self, job: Job) -> None:
         self._running.remove(job)
         self._pool.release(job.pages)
-        job.pages, job.plans, job.cached = [], [], 0
+        job.reset()

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.model.config import ModelConfig
-from engine.positions.plan import Map, Plan, identity
-from engine.positions.rows import BandRows, key_maps, per_token, token_indices, visible_bands
+from engine.positions.plan import Plan, identity
+from engine.positions.rows import Array, key_maps, per_token, token_indices
 from engine.runtime.scheduler import Chunk
-from engine_kernels.contract import PAGE, Alibi, Batch, Rotation
+from engine_kernels.contract import PAGE, Alibi, Batch, Rotation, Rows
 from engine_kernels.reference import Backend
 
 
@@ -20,9 +22,7 @@ class BandTable:
 
     key_copy: int
     rotation: Rotation  # of the queries
-    lo: Tensor
-    hi: Tensor
-    alibi: Alibi | None
+    batch: Batch
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ class Tables:
 class Step:
     tokens: Tensor
     slots: Tensor
-    batch: Batch
-    tables: list[Tables]  # by layer
+    tables: list[Tables]  # by layer; layers with equal plans have the same object
 
 
 def build_step(chunks: Sequence[Chunk], config: ModelConfig, backend: Backend) -> Step:
@@ -47,79 +46,76 @@ def build_step(chunks: Sequence[Chunk], config: ModelConfig, backend: Backend) -
     for plans in zip(*(chunk.job.plans for chunk in chunks), strict=True):
         key = tuple(map(id, plans))
         if key not in built:
-            built[key] = _TableBuilder(chunks, plans, config, backend.device).build()
+            built[key] = TableBuilder(chunks, plans, config).build(backend)
         tables.append(built[key])
-    batch = backend.batch(
-        [chunk.end - chunk.start for chunk in chunks],
-        [chunk.job.pages for chunk in chunks],
-        group=config.heads // config.kv_heads,
-    )
-    return Step(
-        torch.tensor(tokens, device=backend.device), torch.tensor(slots, device=backend.device), batch, tables
-    )
+    return Step(backend.upload(torch.tensor(tokens)), backend.upload(torch.tensor(slots)), tables)
 
 
-class _TableBuilder:
-    """Evaluates one plan for each chunk on the host, and joins the rows on the device."""
+class TableBuilder:
+    """Joins the values of one plan for each chunk."""
 
-    def __init__(
-        self, chunks: Sequence[Chunk], plans: Sequence[Plan], config: ModelConfig, device: torch.device
-    ) -> None:
-        self._plans, self._config, self._device = plans, config, device
-        self._key_count = max(chunk.end for chunk in chunks)
-        self._indices = [token_indices(chunk.start, chunk.end) for chunk in chunks]
+    def __init__(self, chunks: Sequence[Chunk], plans: Sequence[Plan], config: ModelConfig) -> None:
+        self._chunks, self._plans, self._config = chunks, plans, config
         pairs = config.positions.rotary_dim // 2
-        freqs, amps, gains = [], [], []
-        for plan, i in zip(plans, self._indices, strict=True):
-            freqs.append(plan.freq(i) if plan.freq else i.new_zeros(pairs))
-            amps.append(per_token(plan.amp, i) if plan.freq else torch.ones_like(i))
-            gains.append(per_token(plan.gain, i))
-        tables = max(freq.shape[-2] if freq.ndim > 1 else 1 for freq in freqs)
-        rows = [freq.expand(len(i), tables, pairs) for freq, i in zip(freqs, self._indices, strict=True)]
-        self._freq, self._amp = torch.cat(rows).to(device), torch.cat(amps).to(device)
-        self._gain = self._join(gains, torch.float32)
-
-    def build(self) -> Tables:
-        maps = [key_maps(plan) for plan in self._plans]
-        bands = [visible_bands(plan, i) for plan, i in zip(self._plans, self._indices, strict=True)]
-        # A request that needs fewer copies than its company fills the rest with keys that nothing reads.
-        copies = [[own[min(copy, len(own) - 1)] for own in maps] for copy in range(max(map(len, maps)))]
-        key_rotations = [
-            self._rotation(list(map(per_token, copy, self._indices)), torch.ones_like(self._gain))
-            for copy in copies
+        self._values = [
+            c.job.plan_values(plan, c.start, c.end, pairs) for c, plan in zip(chunks, plans, strict=True)
         ]
-        tables = []
-        for band, copy in sorted({key for own in bands for key in own}):
-            rows = [
-                own.get((band, copy)) or BandRows(i, i, i)
-                for own, i in zip(bands, self._indices, strict=True)
-            ]
-            positions = [row.positions for row in rows]
-            lo = self._join([row.lo for row in rows], torch.int32)
-            hi = self._join([row.hi for row in rows], torch.int32)
-            rotation = self._rotation(positions, self._gain)
-            tables.append(BandTable(copy, rotation, lo, hi, self._alibi(positions, copies[copy])))
-        return Tables(key_rotations, tables)
+        self._bands = {
+            key: np.concatenate([own.bands.get(key, np.zeros((len(own.amp), 3))) for own in self._values])
+            for key in sorted({key for own in self._values for key in own.bands})
+        }
 
-    def _rotation(self, positions: list[Tensor], gain: Tensor) -> Rotation:
-        angles = torch.cat(positions).to(self._device) * self._freq
-        return Rotation((angles.cos() * self._amp).float(), (angles.sin() * self._amp).float(), gain)
+    def attention_rows(self) -> list[Rows]:
+        """For each band."""
+        config, pages = self._config, [chunk.job.pages for chunk in self._chunks]
+        starts = (0, *accumulate(chunk.end - chunk.start for chunk in self._chunks))
+        rows = []
+        for (_, copy), band in self._bands.items():
+            lo, hi = (torch.from_numpy(band[:, column].astype(np.int32)) for column in (0, 1))
+            rows.append(
+                Rows(
+                    starts, pages, lo, hi, config.heads, config.kv_heads, alibi=self._alibi(band[:, 2], copy)
+                )
+            )
+        return rows
 
-    def _alibi(self, positions: list[Tensor], maps: list[Map]) -> Alibi | None:
+    def build(self, backend: Backend) -> Tables:
+        def joined(parts: Sequence[Array]) -> Tensor:
+            return backend.upload(torch.from_numpy(np.concatenate(parts)))
+
+        values = self._values
+        tables = max(own.freq.shape[1] for own in values)
+        freq = joined(
+            [own.freq if own.freq.shape[1] == tables else own.freq.repeat(tables, 1) for own in values]
+        )
+        amp, gain = (
+            joined([own.amp for own in values])[:, None, None],
+            joined([own.gain for own in values]).float(),
+        )
+
+        def rotation(positions: Sequence[Array], gain: Tensor) -> Rotation:
+            angles = joined(positions)[:, None, None] * freq
+            return Rotation((angles.cos() * amp).float(), (angles.sin() * amp).float(), gain)
+
+        # A request that needs fewer copies than its company fills the rest with keys that nothing reads.
+        key_rotations = [
+            rotation([own.key_positions[: copy + 1][-1] for own in values], torch.ones_like(gain))
+            for copy in range(max(len(own.key_positions) for own in values))
+        ]
+        bands = [
+            BandTable(copy, rotation([band[:, 2]], gain), backend.prepare(rows))
+            for ((_, copy), band), rows in zip(self._bands.items(), self.attention_rows(), strict=True)
+        ]
+        return Tables(key_rotations, bands)
+
+    def _alibi(self, query_positions: Array, copy: int) -> Alibi | None:
         if all(plan.slopes is None for plan in self._plans):
             return None
         flat = torch.zeros(self._config.heads, dtype=torch.float64)
-        slopes = self._join(
-            [flat if plan.slopes is None else plan.slopes for plan in self._plans], torch.float32
-        )
-        if all(key_map is identity for key_map in maps):
-            keys = torch.arange(self._key_count, dtype=torch.float32, device=self._device).expand(
-                len(maps), -1
-            )
-        else:
-            j = token_indices(0, self._key_count)
-            keys = self._join([per_token(key_map, j) for key_map in maps], torch.float32).view(len(maps), -1)
-        return Alibi(slopes.view(len(maps), -1), self._join(positions, torch.float32), keys)
-
-    def _join(self, rows: list[Tensor], dtype: torch.dtype) -> Tensor:
-        return torch.cat(rows).flatten().to(self._device, dtype)
+        slopes = torch.stack([flat if plan.slopes is None else plan.slopes for plan in self._plans]).float()
+        maps = [identity if plan.slopes is None else key_maps(plan)[: copy + 1][-1] for plan in self._plans]
+        keys = None
+        if any(key_map is not identity for key_map in maps):
+            j = token_indices(0, max(chunk.end for chunk in self._chunks))
+            keys = torch.from_numpy(np.stack([per_token(key_map, j) for key_map in maps])).float()
+        return Alibi(slopes, torch.from_numpy(query_positions.astype(np.float32)), keys)

@@ -62,6 +62,8 @@ def list_files(paths: Sequence[str]) -> list[File]:
     files: list[File] = []
     for name in paths:
         path = Path(name).expanduser()
+        if not name:
+            raise SuiteError("a path is empty; is a shell variable unset?")
         if not path.exists():
             raise SuiteError(f"{name} does not exist")
         try:

@@ -3,8 +3,11 @@
 import ast
 import csv
 import io
+import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from evalsuite.data.files import CSV_SUFFIXES, File, parse_json, read_text, suffix
@@ -12,6 +15,8 @@ from evalsuite.errors import SuiteError
 
 HUB_PREFIX = "hf:"
 _HEADER_WITHIN = 20  # lines
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?[0-9.]+"""
+_LIST = re.compile(rf"\[\s*(?:{_ITEM})(?:[,\s]+(?:{_ITEM}))*\s*\]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -41,7 +46,7 @@ class Row:
         """A bare value counts as a list of one."""
         value = self._required(name)
         if self._from_csv:
-            value = _list_in_cell(value)
+            value = self._list_in_cell(value.strip(), name) or value
         if isinstance(value, Mapping) and "text" in value:  # SQuAD's form
             value = value["text"]
         if value in ([], ""):
@@ -49,16 +54,34 @@ class Row:
         return [self._as_text(item, name) for item in (value if isinstance(value, list) else [value])]
 
     def integer(self, name: str) -> int:
-        text = self.text(name).strip().removesuffix(".0")
-        if not text.isdecimal():
-            raise self.error(f"'{name}' should be a whole number, not '{text}'")
-        return int(text)
+        if (number := self.integer_if_any(name)) is None:
+            raise self.error(f"'{name}' should be a whole number, not '{self.text(name)}'")
+        return number
+
+    def integer_if_any(self, name: str) -> int | None:
+        # "1.000" may be a thousand, so only the ".0" of a float column is taken.
+        text = str(self._get(name)).strip().removesuffix(".0")
+        return int(text) if text.isdecimal() else None
 
     def error(self, problem: str) -> SuiteError:
         return SuiteError(f"{self.place}: {problem}")
 
     def _get(self, name: str) -> Any:
-        return self._values.get(name, self._values.get(_plain(name)))
+        value = self._values.get(name, self._values.get(_plain(name)))
+        return None if isinstance(value, float) and math.isnan(value) else value  # pandas' null
+
+    def _list_in_cell(self, cell: str, name: str) -> list[object] | None:
+        """A list as JSON, pandas or numpy writes one. numpy puts no commas between the items."""
+        if cell == "[]":
+            raise self.error(f"'{name}' is empty")
+        if not (_LIST.fullmatch(cell) or cell.startswith(('["', "['"))):
+            return None
+        with suppress(ValueError):
+            return list(json.loads(cell))
+        with suppress(SyntaxError, ValueError):
+            if _LIST.fullmatch(cell):
+                return [ast.literal_eval(item) for item in re.findall(_ITEM, cell)]
+        raise self.error(f"'{name}' opens like a list but is not one, or is cut off; write it as a JSON list")
 
     def _required(self, name: str) -> Any:
         if not self.has(name):
@@ -131,26 +154,19 @@ def _csv_rows(text: str, file: File, columns: Sequence[Sequence[str]]) -> Iterat
 def _find_header(
     lines: io.StringIO, file: File, columns: Sequence[Sequence[str]]
 ) -> tuple[int, str, list[str]]:
+    fewest_missing = columns
     for number in range(1, _HEADER_WITHIN + 1):
         line = lines.readline()
         for delimiter in ",;\t|":
             header = next(csv.reader([line], delimiter=delimiter))
             names = set(map(_plain, header))
-            if all(names.intersection(map(_plain, spellings)) for spellings in columns):
+            missing = [spellings for spellings in columns if not names.intersection(map(_plain, spellings))]
+            if not missing:
                 return number, delimiter, header
-    wanted = ", ".join(" or ".join(spellings) for spellings in columns)
-    raise SuiteError(f"{file}, line 1: found no header that has these columns: {wanted}")
+            fewest_missing = min(fewest_missing, missing, key=len)
+    wanted = ", ".join(" or ".join(spellings) for spellings in fewest_missing)
+    raise SuiteError(f"{file}, line 1: the header lacks these columns: {wanted}")
 
 
 def _plain(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
-
-
-def _list_in_cell(cell: str) -> object:
-    """A list of strings, as JSON or pandas writes one into a cell. Anything else is the text itself."""
-    if not cell.lstrip().startswith(('["', "['")):
-        return cell
-    try:
-        return ast.literal_eval(cell.strip())
-    except (SyntaxError, ValueError):
-        return cell

@@ -1,5 +1,6 @@
 """What every suite provides, and what benchmarks with files of their own add."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,14 +9,16 @@ from typing import Any, ClassVar
 
 from evalsuite.chat import CHAT_FORMATS
 from evalsuite.data.files import File, list_files, match_tasks
-from evalsuite.data.rows import Row
+from evalsuite.data.rows import HUB_PREFIX, Row, read_rows
 from evalsuite.errors import SuiteError, choose
 from evalsuite.model import Model
 from evalsuite.options import Options, flag
 from evalsuite.results import Result, group_by
 from evalsuite.samples import Record, Sample
 
-PROMPT_OPTIONS = frozenset({"chat_format", "thinking", "max_new_tokens"})
+log = logging.getLogger(__name__)
+
+PROMPT_OPTIONS = frozenset({"chat_format", "thinking", "max_new_tokens", "repetition_penalty"})
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Suite(ABC):
             raise SuiteError(f"{flag(unused[0])} does not apply to --suite {self.name}")
         if options.chat_format:
             options = replace(options, chat_format=choose("chat format", options.chat_format, CHAT_FORMATS))
+        local = [source for source in options.data or () if not source.startswith(HUB_PREFIX)]
+        if options.data_revision and local:
+            raise SuiteError(f"--data-revision applies to data on the hub, and {local[0]} is local")
         if options.max_length == 1:
             raise SuiteError("--max-length must be at least 2, to keep both ends of a prompt")
         self.options = options
@@ -103,6 +109,24 @@ class Benchmark(Suite):
         if self.options.tasks and (missing := [task for task in self.tasks if task not in found]):
             raise SuiteError(f"{where} has no file for {', '.join(missing)}")
         return {task: found[task] for task in self.tasks if task in found}
+
+    def prediction_rows(
+        self, path: str, stems: Mapping[str, str | None], output: str, others: Sequence[str]
+    ) -> dict[str, list[Row]]:
+        """By task. `output` is the field with the model's text."""
+        files = self.find_files([path], stems)
+        if len(folders := {str(file.parent) for file in files.values()}) > 1:
+            raise SuiteError(
+                f"{path} holds predictions in several folders; name one: {', '.join(sorted(folders))}"
+            )
+        found = {
+            task: read_rows(file, [[name] for name in (output, *others)]) for task, file in files.items()
+        }
+        for task, rows in found.items():
+            check_unique_ids(rows)
+            if all(row.has(output) and not row.text(output).strip() for row in rows):
+                log.warning("%s: every '%s' is empty.", files[task], output)
+        return found
 
 
 def check_unique_ids(rows: Sequence[Row]) -> None:

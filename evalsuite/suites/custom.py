@@ -10,7 +10,7 @@ from evalsuite.data.rows import HUB_PREFIX, Row, read_hub_rows, read_rows
 from evalsuite.errors import SuiteError, choose
 from evalsuite.metrics.named import METRICS
 from evalsuite.model import Model
-from evalsuite.options import Options
+from evalsuite.options import Options, unescape
 from evalsuite.prompts import Prompter, Template
 from evalsuite.results import OVERALL, Result, aggregate, cell, group_by, mean_score
 from evalsuite.samples import Record
@@ -32,6 +32,7 @@ class Custom(Suite):
         "prompts",
         "metric",
         "answer_field",
+        "stop",
     }
 
     def __init__(self, options: Options) -> None:
@@ -62,8 +63,10 @@ class Custom(Suite):
             check_unique_ids(found[task])
             for row in found[task][: self.options.limit]:
                 field = next((name for name in self._answer_fields if row.has(name)), self._answer_fields[0])
+                if not all(map(str.strip, answers := row.texts(field))):
+                    raise row.error(f"'{field}' holds an empty answer, which any output would contain")
                 self._prompts.append(
-                    (Record(task=task, id=row.id, answers=row.texts(field)), self._template.fill(row))
+                    (Record(task=task, id=row.id, answers=answers), self._template.fill(row))
                 )
 
     def _read_template(self) -> Template:
@@ -71,8 +74,7 @@ class Custom(Suite):
         if bool(text) == bool(path):
             raise SuiteError("--suite custom needs either --template TEXT or --prompts FILE")
         if text:
-            # A shell passes \n as two characters.
-            return Template(text.replace("\\n", "\n").replace("\\t", "\t"), "--template")
+            return Template(unescape(text), "--template")
         # An editor ends the file with a newline that the user never typed.
         return Template(read_text(Path(str(path)).expanduser()).removesuffix("\n"), str(path))
 

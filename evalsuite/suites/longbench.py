@@ -15,7 +15,7 @@ from evalsuite.metrics.named import METRICS
 from evalsuite.model import Model
 from evalsuite.prompts import Prompter
 from evalsuite.results import OVERALL, Result, aggregate, cell, group_by, mean_score
-from evalsuite.samples import Decoding, Length, Question, Record, text_hash
+from evalsuite.samples import Length, Question, Record, text_hash
 from evalsuite.suites.base import PROMPT_OPTIONS, Benchmark, Workload, check_unique_ids
 from evalsuite.suites.longbench_tasks import TASKS
 from evalsuite.suites.longbench_templates import load_templates, official_file
@@ -74,7 +74,7 @@ class LongBench(Benchmark):
         answers, metric = row.texts("answers"), TASKS[task].metric
         if metric == "paragraph" and not all(map(_PARAGRAPH.search, answers)):
             raise row.error(f"an answer of {task} should name a paragraph by its number, not {answers}")
-        words = row.integer("length") if self.bins or row.has("length") else None
+        words = row.integer("length") if self.bins else row.integer_if_any("length")
         classes = row.texts("all_classes") if metric == "class" else None
         return Record(
             task=task, id=row.id, length=self._bin(words), answers=answers, all_classes=classes, words=words
@@ -147,10 +147,13 @@ class LongBench(Benchmark):
         stems: dict[str, str | None] = {
             task + end: task for task in self.known_tasks for end in ("", self.file_suffix)
         }
+        found = self.prediction_rows(path, stems | {"result": None}, "pred", ["answers"])
+        for task, rows in found.items():
+            # The official script appends, so running it twice doubles a file.
+            if not self.bins and len(rows) != TASKS[task].rows:
+                log.warning("%s has %d rows, and the benchmark has %d.", task, len(rows), TASKS[task].rows)
         return [
-            replace(self._record(task, row), pred=row.text("pred"))
-            for task, file in self.find_files([path], stems | {"result": None}).items()
-            for row in read_rows(file, [["pred"], ["answers"]])
+            replace(self._record(task, row), pred=row.text("pred")) for task in found for row in found[task]
         ]
 
     def export(self, records: Sequence[Record]) -> dict[Path, list[dict[str, Any]]]:
@@ -183,12 +186,12 @@ def _stop_at_newline(question: Question, model: Model) -> Question:
     """For samsum the authors stop only at EOS and the newline, and ask for at least one token."""
     newline = model.tokenizer.encode("\n", special_tokens=False)[-1]
     stop_ids = tuple(id for id in (model.tokenizer.eos_id, newline) if id is not None)
-    return replace(question, decoding=Decoding(question.decoding.max_new_tokens, stop_ids, min_new_tokens=1))
+    return replace(question, decoding=replace(question.decoding, stop_ids=stop_ids, min_new_tokens=1))
 
 
 def _warn_of_blank_lines(records: Sequence[Record]) -> None:
     if blank := sum(code_line(record.pred or "").isspace() for record in records):
         log.warning(
-            "%s: in %d of %d outputs the scored line is only white space. The official scorer takes it as it is.",
+            "%s: in %d of %d outputs the scored line is only white space, as the official scorer takes it.",
             *(records[0].task, blank, len(records)),
         )

@@ -1,4 +1,4 @@
-"""The facts of LongBench's 21 tasks: category, language, metric and output budget."""
+"""The facts of LongBench's 21 tasks: category, language, metric, output budget and size."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ class Task:
     metric: str
     budget: int
     in_e: bool = False
+    rows: int = 200
 
     @property
     def wrapped(self) -> bool:
@@ -24,7 +25,7 @@ class Task:
 TASKS = {
     "narrativeqa": Task("single-doc-qa", "en", "f1", 128),
     "qasper": Task("single-doc-qa", "en", "f1", 128, in_e=True),
-    "multifieldqa_en": Task("single-doc-qa", "en", "f1", 64, in_e=True),
+    "multifieldqa_en": Task("single-doc-qa", "en", "f1", 64, in_e=True, rows=150),
     "multifieldqa_zh": Task("single-doc-qa", "zh", "f1-zh", 64),
     "hotpotqa": Task("multi-doc-qa", "en", "f1", 32, in_e=True),
     "2wikimqa": Task("multi-doc-qa", "en", "f1", 32, in_e=True),
@@ -41,6 +42,6 @@ TASKS = {
     "passage_count": Task("synthetic", "en", "count", 32, in_e=True),
     "passage_retrieval_en": Task("synthetic", "en", "paragraph", 32, in_e=True),
     "passage_retrieval_zh": Task("synthetic", "zh", "paragraph", 32),
-    "lcc": Task("code", "code", "edit-difflib", 64, in_e=True),
-    "repobench-p": Task("code", "code", "edit-difflib", 64, in_e=True),
+    "lcc": Task("code", "code", "edit-difflib", 64, in_e=True, rows=500),
+    "repobench-p": Task("code", "code", "edit-difflib", 64, in_e=True, rows=500),
 }

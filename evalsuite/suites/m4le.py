@@ -28,6 +28,10 @@ from evalsuite.suites.m4le_tasks import STEMS, TASKS, Task, scorer_stem
 log = logging.getLogger(__name__)
 
 _REFERENCE_BUCKET = 1000
+_UNEVEN_BUCKETS = (
+    "The buckets hold different tasks, so an aggregate cannot be compared across them, and its slope takes "
+    "only the tasks that are in all of them. The paper's buckets are --lengths 1k,2k,4k,6k,8k."
+)
 
 
 def _id_f1(comma: str) -> Callable[[str, str], float]:
@@ -60,8 +64,6 @@ class M4LE(Benchmark):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        if options.data and options.data_revision:
-            raise SuiteError("--data-revision applies to the download, and --data replaces it; use one")
         self._commit: str | None = None
         self._unanswered: Counter[tuple[str, int]] = Counter()
 
@@ -113,20 +115,31 @@ class M4LE(Benchmark):
 
     def summarize(self, records: Sequence[Record]) -> list[Result]:
         by_task = group_by(records, lambda record: record.task)
-        results = self._bucket_results(records)
-        tasks = list(results)
-        for trait in ("ability", "type", "language"):
-            for name, members in group_by(TASKS, lambda task: getattr(TASKS[task], trait)).items():  # noqa: B023
-                results += self._aggregate(f"{trait}:{name}", members, tasks)
-        results += self._aggregate(OVERALL, list(TASKS), tasks)
-        rows = []
-        for name, own in group_by(results, lambda row: row.task).items():
-            whole = _over_buckets(sorted(own, key=_bucket))
-            rows += [
-                replace(whole, details=whole.details | shares(by_task[name])) if name in by_task else whole,
-                *own,
-            ]
-        return rows
+        cells = self._bucket_results(records)
+        results = []
+        for task, own in group_by(cells, lambda row: row.task).items():
+            details = {"metric": TASKS[task].metric} | shares(by_task[task]) | _slopes(own)
+            results += [_over_buckets(own, details), *own]
+        groups = {
+            f"{trait}:{name}": members
+            for trait in ("ability", "type", "language")
+            for name, members in _tasks_by(trait).items()
+        }
+        for name, members in (groups | {OVERALL: list(TASKS)}).items():
+            if own := self._aggregate(name, members, cells):
+                # Tasks that come and go between buckets would pass for an effect of length.
+                everywhere = [task for task in members if all(task in (row.tasks or ()) for row in own)]
+                if any(len(row.tasks or ()) > len(everywhere) for row in own):
+                    log.warning(_UNEVEN_BUCKETS)
+                results += [_over_buckets(own, _slopes(self._aggregate(name, everywhere, cells))), *own]
+        return list(map(self._with_unanswered, results))
+
+    def _with_unanswered(self, row: Result) -> Result:
+        tasks = row.tasks or [row.task]
+        missing = (
+            n for (task, at), n in self._unanswered.items() if task in tasks and row.length in (None, at)
+        )
+        return replace(row, details=row.details | {"unanswered": count}) if (count := sum(missing)) else row
 
     def _bucket_results(self, records: Sequence[Record]) -> list[Result]:
         results = []
@@ -135,8 +148,6 @@ class M4LE(Benchmark):
             own, metric = cells[task, bucket], TASKS[task].metric
             score = _bleu(own) if metric.startswith("bleu") else mean_score(own)
             details: dict[str, Any] = {"metric": metric}
-            if self._unanswered[task, bucket]:
-                details["unanswered"] = self._unanswered[task, bucket]
             if self.options.reference:
                 details["normalized"] = normalize(score, self._reference_score(task))
             results.append(cell(own, bucket, score, **details))
@@ -175,13 +186,12 @@ class M4LE(Benchmark):
 
     def read_predictions(self, path: str) -> list[Record]:
         records = []
-        for task, file in self.find_files([path], STEMS).items():
-            rows = read_rows(file, [["gen_resp"], ["answers"], ["length_bucket"]])
+        for task, rows in self.prediction_rows(path, STEMS, "gen_resp", ["answers", "length_bucket"]).items():
             if unanswered := [row for row in rows if not row.has("gen_resp")]:
                 if len(unanswered) == len(rows):
                     raise rows[0].error("no row has 'gen_resp', the model's output")
                 log.warning(
-                    "%s: %d of %d rows have no gen_resp, and are left out.", file, len(unanswered), len(rows)
+                    "%s: %d of %d rows have no gen_resp, and are left out.", task, len(unanswered), len(rows)
                 )
                 self._unanswered.update((task, row.integer("length_bucket")) for row in unanswered)
             records += [
@@ -209,14 +219,21 @@ def slope(scores: Sequence[float]) -> float | None:
     return linear_regression(range(len(scores)), scores).slope if len(scores) > 1 else None
 
 
-def _over_buckets(rows: Sequence[Result]) -> Result:
+def _tasks_by(trait: str) -> dict[str, list[str]]:
+    return group_by(TASKS, lambda task: getattr(TASKS[task], trait))
+
+
+def _slopes(rows: Sequence[Result]) -> dict[str, Any]:
+    slopes = {"slope": slope([row.score for row in rows])}
+    if rows and "normalized" in rows[0].details:
+        slopes["normalized_slope"] = slope([row.details["normalized"] for row in rows])
+    return slopes
+
+
+def _over_buckets(rows: Sequence[Result], details: dict[str, Any]) -> Result:
     scores, first = [row.score for row in rows], rows[0]
-    details = {name: first.details[name] for name in ("metric",) if name in first.details} | {
-        "slope": slope(scores)
-    }
     if "normalized" in first.details:
-        normalized = [row.details["normalized"] for row in rows]
-        details |= {"normalized": fmean(normalized), "normalized_slope": slope(normalized)}
+        details = details | {"normalized": fmean(row.details["normalized"] for row in rows)}
     whole = replace(first, length=None, n=sum(row.n for row in rows), score=fmean(scores), details=details)
     if first.tasks is None:
         return whole

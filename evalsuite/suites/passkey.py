@@ -50,7 +50,7 @@ class Passkey(Suite):
         return Workload(samples, prompter.protocol | {"seed": self.options.seed, "passkey_version": _VERSION})
 
     def _question(self, prompter: Prompter, length: int, index: int, tokens_per_sentence: float) -> Question:
-        """The prompt and its output budget fill `length`, to within a sentence or so."""
+        """The prompt and a usual answer fill `length` to within a sentence. More budget goes on top."""
         key = str(random.Random(f"{self.options.seed} {length} {index}").randrange(10_000, 100_000))
         depth = _DEPTHS[index % len(_DEPTHS)]
         record = Record(task="passkey", id=str(index), length=length, answers=[key], depth=depth)
@@ -61,13 +61,13 @@ class Passkey(Suite):
             text = _OPENING + " ".join(sentences) + _QUESTION
             return prompter.question(record, text, _OUTPUT_BUDGET, answer_prefix=_ANSWER_PREFIX)
 
-        shortest = with_filler(0).total_len
+        shortest = len(with_filler(0).tokens) + _OUTPUT_BUDGET
         if shortest > length:
             raise SuiteError(
                 f"a passkey sample needs at least {shortest} tokens with its output, not {length}"
             )
         count = int((length - shortest) / tokens_per_sentence)
-        while (excess := (question := with_filler(count)).total_len - length) > 0:
+        while (excess := len((question := with_filler(count)).tokens) + _OUTPUT_BUDGET - length) > 0:
             count = max(0, count - 1 - int(excess / tokens_per_sentence))
         return question
 

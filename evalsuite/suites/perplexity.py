@@ -51,9 +51,19 @@ class Perplexity(Suite):
         if source.startswith(HUB_PREFIX):
             yield from (row.text(field) for row in read_hub_rows(source, self.options.data_revision))
             return
-        for file in list_files([source]):
+        files = list_files([source])
+        if len(files) > 1:
+            more = f" and {len(files) - 8} more" if len(files) > 8 else ""
+            log.warning(
+                "Every file in %s is scored: %s%s.", source, ", ".join(file.name for file in files[:8]), more
+            )
+        for file in files:
             if suffix(file) in JSON_SUFFIXES + CSV_SUFFIXES:
                 yield from (row.text(field) for row in read_rows(file, [[field]]))
+            elif self.options.text_field:
+                raise SuiteError(
+                    f"--text-field applies to JSON and CSV rows, and {file} is read as plain text"
+                )
             else:
                 yield read_text(file)
 

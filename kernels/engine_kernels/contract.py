@@ -4,29 +4,17 @@ The operations are the methods of `reference.Backend`, each in plain PyTorch. A 
 overrides some of them and must give the same values.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-# Tokens in a cache page: whole key tiles for every kernel, and a size that FlashAttention accepts.
+# Tokens in a cache page: whole key tiles for every kernel.
 PAGE = 256
 
 
 class BackendUnavailable(RuntimeError):
-    """A backend cannot run here. The message says why."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The requests of one step. Built once by `Backend.batch` and shared by all layers."""
-
-    # Request r owns the tokens token_starts[r] up to token_starts[r + 1].
-    token_starts: tuple[int, ...]
-    # int32 [requests, pages]. Key j of request r is at slot j % PAGE of page page_table[r, j // PAGE].
-    page_table: Tensor
-    # int32 [tiles, 3]: request, first row, end row. The rows of one KV head are its query heads,
-    # token by token, so a tile reads each key once for all the heads that share it.
-    tiles: Tensor
+    """A backend cannot run here, or cannot run this plan. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +23,39 @@ class Alibi:
 
     slopes: Tensor  # [requests, heads]
     query_positions: Tensor  # [tokens]
-    key_positions: Tensor  # [requests, keys]; rows may share storage
+    key_positions: Tensor | None = None  # [requests, keys]; None if a key's position is its index
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Which keys each token of a step attends to. Its tensors are on the host."""
+
+    # Request r owns the tokens token_starts[r] up to token_starts[r + 1].
+    token_starts: tuple[int, ...]
+    # Key j of request r is at slot j % PAGE of page pages[r][j // PAGE].
+    pages: Sequence[Sequence[int]]
+    # int32 [tokens]: token t sees the keys lo[t] <= j < hi[t]. All keys below a `hi` have been stored.
+    lo: Tensor
+    hi: Tensor
+    heads: int
+    kv_heads: int
+    softcap: float | None = None
+    alibi: Alibi | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`Rows` on the device, from `Backend.prepare`. It is built once for a step, and shared by the layers."""
+
+    token_starts: tuple[int, ...]
+    page_table: Tensor  # int32 [requests, pages]
+    lo: Tensor
+    hi: Tensor
+    softcap: float | None
+    alibi: Alibi | None
+    # int32 [tiles, 3]: request, first row, end row. The rows of one KV head are its query heads,
+    # token by token, so a tile reads each key once for all the heads that share it.
+    tiles: Tensor
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """Every operation in plain PyTorch: the definition of the contract and the twin of each kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine_kernels.contract import PAGE, Alibi, Batch, Linear, Norm, Rotation
+from engine_kernels.contract import PAGE, Alibi, Batch, Linear, Norm, Rotation, Rows
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -17,8 +19,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
-_TILE_TOKENS = 256
-_TILE_PAGES = 2
+HEAD_SLICE = 2048
+_TILE_TOKENS, _TILE_KEYS = 256, 512
+_TABLE_STEP = 512  # pages
 
 
 class Backend:
@@ -26,6 +29,7 @@ class Backend:
 
     name = "reference"
     tile_rows = 128
+    graph_safe = False  # whether a decode step can be recorded as a CUDA graph
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -33,6 +37,15 @@ class Backend:
 
     def describe(self) -> str:
         return f"{self.name} (plain PyTorch)"
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """From pinned memory, a copy does not wait for the work that the device has queued."""
+        pinned = tensor.pin_memory() if self.device.type == "cuda" and tensor.numel() else tensor
+        return pinned.to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> list[float]:
+        """The one place where the engine waits for the device."""
+        return tensor.tolist()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return Linear(self.place(weight), None if bias is None else self.place(bias))
@@ -69,85 +82,125 @@ class Backend:
         return (turned.flatten(1, 2) * rotation.gain[:, None, None]).to(self.dtype)
 
     def page_spec(self, kv_heads: int, head_dim: int) -> tuple[tuple[int, ...], torch.dtype]:
-        """The shape and dtype of one page of keys or values."""
-        return (kv_heads, PAGE, head_dim), self.dtype
+        """The shape and dtype of a page. In this layout, adjacent pages are one [keys, heads, size]."""
+        return (PAGE, kv_heads, head_dim), self.dtype
 
     def new_pages(self, count: int, kv_heads: int, head_dim: int) -> Tensor:
         """Uninitialised: attention must not depend on a slot that was never stored."""
         shape, dtype = self.page_spec(kv_heads, head_dim)
         return torch.empty(count, *shape, dtype=dtype, device=self.device)
 
-    def store_keys(self, pages: Tensor, slots: Tensor, keys: Tensor) -> None:
-        """Token t goes to `slots[t]` = page * PAGE + offset. A request's tokens come in order."""
-        pages[slots // PAGE, :, slots % PAGE] = keys
+    def store_keys(self, pages: Tensor, slots: Tensor, keys: Tensor, rotation: Rotation) -> None:
+        """Rotates token t into `slots[t]` = page * PAGE + offset. A request's tokens come in order."""
+        pages.flatten(0, 1)[slots] = self.rotate(keys, rotation)
 
     def store_values(self, pages: Tensor, slots: Tensor, values: Tensor) -> None:
-        pages[slots // PAGE, :, slots % PAGE] = values
+        pages.flatten(0, 1)[slots] = values
 
-    def batch(self, token_counts: Sequence[int], pages: Sequence[Sequence[int]], group: int) -> Batch:
-        """`group` is the number of query heads per KV head."""
-        starts = (0, *accumulate(token_counts))
-        width = max(map(len, pages))
-        table = [[*owned, *[0] * (width - len(owned))] for owned in pages]
+    def route(self, rows: Rows) -> set[str]:
+        """The kernels that would run these rows. Raises BackendUnavailable if this backend cannot."""
+        return {self.name}
+
+    def prepare(self, rows: Rows) -> Batch:
+        return Batch(
+            **self._batch_fields(rows), tiles=self._tiles(rows, range(len(rows.pages)), self.tile_rows)
+        )
+
+    def _batch_fields(self, rows: Rows) -> dict[str, Any]:
+        # A width that seldom changes lets a step reuse a compiled kernel and a recorded graph.
+        width = -(-max(map(len, rows.pages)) // _TABLE_STEP) * _TABLE_STEP
+        table = np.zeros((len(rows.pages), width), np.int32)
+        for entries, pages in zip(table, rows.pages, strict=True):
+            entries[: len(pages)] = pages
+        alibi = rows.alibi
+        if alibi:
+            keys = None if alibi.key_positions is None else self.upload(alibi.key_positions)
+            alibi = Alibi(self.upload(alibi.slopes), self.upload(alibi.query_positions), keys)
+        tensors = {"page_table": torch.from_numpy(table), "lo": rows.lo, "hi": rows.hi}
+        uploaded = {name: self.upload(tensor) for name, tensor in tensors.items()}
+        return {"token_starts": rows.token_starts, "softcap": rows.softcap, "alibi": alibi, **uploaded}
+
+    def _tiles(self, rows: Rows, requests: Iterable[int], size: int) -> Tensor:
+        group, starts = rows.heads // rows.kv_heads, rows.token_starts
         tiles = [
-            (request, row, min(row + self.tile_rows, end * group))
-            for request, (start, end) in enumerate(pairwise(starts))
-            for row in range(start * group, end * group, self.tile_rows)
+            (request, row, min(row + size, starts[request + 1] * group))
+            for request in requests
+            for row in range(starts[request] * group, starts[request + 1] * group, size)
         ]
         # Later rows see more keys. Starting with them leaves short tiles for the end.
-        tiles.reverse()
-        to_device = partial(torch.tensor, dtype=torch.int32, device=self.device)
-        return Batch(starts, to_device(table), to_device(tiles))
+        return self.upload(torch.tensor(tiles[::-1], dtype=torch.int32).view(-1, 3))
 
     def attend(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        batch: Batch,
-        lo: Tensor,
-        hi: Tensor,
-        scale: float,
-        softcap: float | None = None,
-        alibi: Alibi | None = None,
+        self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """Token t of `q` [tokens, heads, head size] attends to its request's keys lo[t] <= j < hi[t].
+        """For `q` [tokens, heads, head size], the output and the float32 natural log-sum-exp of the scores.
 
-        The bounds are int32, and every key below a request's largest `hi` has been stored.
-        Returns the output and the float32 natural log-sum-exp [tokens, heads] of the scores.
         A token that sees no key gives 0 and -inf.
         """
-        out = torch.zeros(q.shape, device=q.device)
-        lse = torch.full(q.shape[:2], -math.inf, device=q.device)
-        kv_heads = keys.shape[1]
+        out = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
+        lse = torch.full(q.shape[:2], -math.inf, dtype=torch.float32, device=q.device)
+        kv_heads = keys.shape[2]
         for request, (start, end) in enumerate(pairwise(batch.token_starts)):
             for first in range(start, end, _TILE_TOKENS):
                 rows = slice(first, min(first + _TILE_TOKENS, end))
                 queries = q[rows].float().unflatten(1, (kv_heads, -1)) * scale
-                key_end = int(hi[rows].max())
-                for key in range(int(lo[rows].min()) // PAGE * PAGE, key_end, _TILE_PAGES * PAGE):
-                    j = torch.arange(key, min(key + _TILE_PAGES * PAGE, key_end), device=q.device)
-                    page, slot = batch.page_table[request, j // PAGE], j % PAGE
-                    scores = torch.einsum("tkgd,jkd->tkgj", queries, keys[page, :, slot].float())
-                    scores = scores.flatten(1, 2)
-                    if softcap is not None:
-                        scores = softcap * torch.tanh(scores / softcap)
-                    if alibi is not None:
-                        distance = alibi.query_positions[rows, None] - alibi.key_positions[request, j]
-                        scores -= alibi.slopes[request, :, None] * distance[:, None]
-                    hidden = (j < lo[rows, None]) | (j >= hi[rows, None])
-                    scores.masked_fill_(hidden[:, None], -math.inf)
+                key_end = int(batch.hi[rows].max())
+                for key in range(int(batch.lo[rows].min()), key_end, _TILE_KEYS):
+                    j = torch.arange(key, min(key + _TILE_KEYS, key_end), device=q.device)
+                    slots = batch.page_table[request, j // PAGE], j % PAGE
+                    scores = torch.einsum("tkgd,jkd->tkgj", queries, keys[slots].float()).flatten(1, 2)
+                    scores = _adjusted(scores, batch, request, rows, j)
                     part_lse = scores.logsumexp(-1)
                     weights = _weights(scores, part_lse[..., None]).unflatten(1, (kv_heads, -1))
-                    part = torch.einsum("tkgj,jkd->tkgd", weights, values[page, :, slot].float())
-                    out[rows], lse[rows] = merge(out[rows], lse[rows], part.flatten(1, 2), part_lse)
+                    part = torch.einsum("tkgj,jkd->tkgd", weights, values[slots].float()).flatten(1, 2)
+                    out[rows], lse[rows] = self.merge(out[rows], lse[rows], part, part_lse)
         return out.to(q.dtype), lse
 
+    def merge(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+        """Attention over the union of two disjoint sets of keys."""
+        lse = torch.logaddexp(lse_a, lse_b)
+        out = _weights(lse_a, lse)[..., None] * out_a + _weights(lse_b, lse)[..., None] * out_b
+        return out.to(out_a.dtype), lse
 
-def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over the union of two disjoint sets of keys, in float32."""
-    lse = torch.logaddexp(lse_a, lse_b)
-    return _weights(lse_a, lse)[..., None] * out_a + _weights(lse_b, lse)[..., None] * out_b, lse
+    def pack_head(self, weight: Tensor) -> list[Linear]:
+        """The LM head, in slices of the vocabulary, so that a chunk's logits never exist at once."""
+        return [self.pack(rows) for rows in weight.split(HEAD_SLICE)]
+
+    def target_log_probs(self, hidden: Tensor, head: list[Linear], targets: Tensor) -> Tensor:
+        """The float32 log-probability of each row's target id."""
+        target_logits = torch.zeros(len(targets), dtype=torch.float32, device=targets.device)
+        slice_of_target, normalisers = targets // HEAD_SLICE, []
+        for index, rows in enumerate(head):
+            logits = self.linear(hidden, rows).float()
+            columns = (targets % HEAD_SLICE).clamp(max=logits.shape[1] - 1)
+            picked = logits.gather(1, columns[:, None])[:, 0]
+            target_logits = picked.where(slice_of_target == index, target_logits)
+            normalisers.append(logits.logsumexp(1))
+        return target_logits - torch.stack(normalisers).logsumexp(0)
+
+    def arg_max(self, hidden: Tensor, head: list[Linear], banned: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's best float32 logit, NaN if any logit is, and the lowest id that has it.
+
+        `banned` [rows, any] holds the ids that a row may not choose, padded with -1.
+        """
+        # With a row for each request at most, these logits are few. The last column takes the padding.
+        logits = F.pad(
+            torch.cat([self.linear(hidden, rows) for rows in head], dim=1), (0, 1), value=-math.inf
+        )
+        best, ids = logits.scatter_(1, banned % logits.shape[1], -math.inf).max(1)
+        return best.float(), ids
+
+
+def _adjusted(scores: Tensor, batch: Batch, request: int, rows: slice, j: Tensor) -> Tensor:
+    """Scores [tokens, heads, keys] after the soft cap, ALiBi and the bounds."""
+    if batch.softcap is not None:
+        scores = batch.softcap * torch.tanh(scores / batch.softcap)
+    if alibi := batch.alibi:
+        key_positions = j if alibi.key_positions is None else alibi.key_positions[request, j]
+        scores -= alibi.slopes[request, :, None] * (alibi.query_positions[rows, None, None] - key_positions)
+    return scores.masked_fill_(
+        (j < batch.lo[rows, None, None]) | (j >= batch.hi[rows, None, None]), -math.inf
+    )
 
 
 def _weights(scores: Tensor, lse: Tensor) -> Tensor:

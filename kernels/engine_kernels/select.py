@@ -1,43 +1,129 @@
-"""Picks the backend for a device."""
+"""Picks the backend for a device. No kernel is trusted before it has matched its twin there."""
 
+import functools
 import logging
+from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
 
+from engine_kernels import checks
 from engine_kernels.contract import BackendUnavailable
 from engine_kernels.cpu.backend import CpuBackend
+from engine_kernels.gpu.libraries import CUDNN, FLASH, Library, faster_than_triton
+from engine_kernels.gpu.tiles import Gpu
 from engine_kernels.reference import Backend
 
 log = logging.getLogger(__name__)
 
+NAMES = ("auto", "triton", "flash", "cudnn", "cpu", "reference")
 
-def select_backend(name: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> Backend:
+
+@dataclass(frozen=True)
+class Target:
+    """What a backend is to run on."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+def select_backend(name: str, target: Target) -> Backend:
     """A backend named outright runs or raises. `auto` falls back to the reference, with a warning."""
-    if name == "auto":
-        try:
-            return select_backend("cpu" if device.type == "cpu" else "triton", device, dtype, head_dim)
-        except BackendUnavailable as reason:
-            log.warning("%s. Running on the reference backend, which is several times slower.", reason)
-            return Backend(device, dtype)
+    if name not in NAMES:
+        raise BackendUnavailable(f"there is no backend '{name}'; choose from {', '.join(NAMES)}")
     if name == "reference":
-        return Backend(device, dtype)
+        return Backend(target.device, target.dtype)
+    if name in ("cpu", "triton"):
+        return _checked(name, target)
+    if name != "auto":
+        return _named_libraries(name, target)
+    try:
+        return _checked("cpu", target) if target.device.type == "cpu" else _fastest_on_gpu(target)
+    except BackendUnavailable as reason:
+        log.warning("%s. Running on the reference backend, which is several times slower.", reason)
+        return Backend(target.device, target.dtype)
+
+
+def build_backend(name: str, target: Target, *libraries: Library) -> Backend:
+    """Without the check against the twin."""
+    device, dtype = target.device, target.dtype
     if name == "cpu":
         if device.type != "cpu":
             raise BackendUnavailable(f"the cpu backend cannot run on {device}")
         return CpuBackend(dtype)
-    if name == "triton":
-        return _triton_backend(device, dtype, head_dim)
-    raise BackendUnavailable(f"there is no backend '{name}'; choose auto, triton, cpu or reference")
+    _require_triton(name, target)
+    from engine_kernels.gpu.backend import TritonBackend
+    from engine_kernels.gpu.library_backend import LibraryBackend
+
+    if libraries:
+        return LibraryBackend(device, dtype, target.head_dim, Gpu.of(device), name, libraries)
+    return TritonBackend(device, dtype, target.head_dim, Gpu.of(device))
 
 
-def _triton_backend(device: torch.device, dtype: torch.dtype, head_dim: int) -> Backend:
+def unavailable(library: Library, target: Target) -> str | None:
+    """Why the library cannot serve the target, short of trying it."""
+    if not _has_libraries(target.device):
+        return "needs a GPU"
+    return library.unavailable(Gpu.of(target.device), target.dtype, target.head_dim)
+
+
+def _has_libraries(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _require_triton(name: str, target: Target) -> None:
     if find_spec("triton") is None:
-        raise BackendUnavailable("Triton is not installed")
-    from engine_kernels.gpu.backend import TritonBackend, interpreting
+        raise BackendUnavailable(f"the {name} backend needs Triton, which is not installed")
+    from engine_kernels.gpu.backend import interpreting
 
-    if device.type == "cpu" and not interpreting():
-        raise BackendUnavailable("the triton backend needs a GPU, or TRITON_INTERPRET=1 for its interpreter")
-    if dtype == torch.bfloat16 and interpreting():
+    if target.device.type == "cpu" and not interpreting():
+        raise BackendUnavailable(f"the {name} backend needs a GPU, or TRITON_INTERPRET=1 for its interpreter")
+    if target.dtype == torch.bfloat16 and interpreting():
         raise BackendUnavailable("Triton's interpreter computes bfloat16 wrongly; use float32 or float16")
-    return TritonBackend(device, dtype, head_dim)
+
+
+@functools.cache
+def _fault(name: str, target: Target, *libraries: Library) -> str | None:
+    return checks.fault(
+        build_backend(name, target, *libraries), target.heads, target.kv_heads, target.head_dim
+    )
+
+
+def _checked(name: str, target: Target) -> Backend:
+    backend = build_backend(name, target)
+    if fault := _fault(name, target):
+        raise BackendUnavailable(f"checked against plain PyTorch, the {name} backend {fault}")
+    return backend
+
+
+def _usable(libraries: tuple[Library, ...], target: Target) -> tuple[list[Library], list[str]]:
+    """The libraries that pass, and for each other one the reason."""
+    usable, reasons = [], []
+    for library in libraries:
+        reason = unavailable(library, target)
+        if not reason and (reason := _fault(library.name, target, library)):
+            log.warning("Checked against plain PyTorch, %s %s. It is not used.", library.name, reason)
+        if reason:
+            reasons.append(f"{library.name} {reason}")
+        else:
+            usable.append(library)
+    return usable, reasons
+
+
+def _named_libraries(name: str, target: Target) -> Backend:
+    if not _has_libraries(target.device):
+        raise BackendUnavailable(f"the {name} backend needs a GPU")
+    _checked("triton", target)
+    usable, reasons = _usable(FLASH if name == "flash" else (CUDNN,), target)
+    if not usable:
+        raise BackendUnavailable(f"the {name} backend cannot run: {'; '.join(reasons)}")
+    return build_backend(name, target, *usable)
+
+
+def _fastest_on_gpu(target: Target) -> Backend:
+    _checked("triton", target)
+    usable, _ = _usable(faster_than_triton(Gpu.of(target.device)), target)
+    return build_backend("auto", target, *usable)

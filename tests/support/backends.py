@@ -1,4 +1,4 @@
-"""Every backend that can run on this machine."""
+"""Every backend that can run on this machine, with a GPU or in Triton's interpreter."""
 
 from importlib.util import find_spec
 
@@ -7,29 +7,47 @@ import torch
 
 from engine_kernels.cpu.backend import CpuBackend
 from engine_kernels.cpu.build import supported_targets
+from engine_kernels.gpu.libraries import CUDNN, FLASH
+from engine_kernels.gpu.tiles import Gpu
 from engine_kernels.reference import Backend
-from engine_kernels.select import select_backend
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+needs_stand_ins = pytest.mark.skipif(
+    TRITON_DEVICE == "cuda" or find_spec("triton") is None, reason="stand-ins run beside Triton's interpreter"
+)
 
-CPU_CASES = [(target, "bfloat16" if target == "avx512-bf16" else "float32") for target in supported_targets()]
-CPU_CASES += [("portable", "bfloat16"), ("portable", "float16")]
-# The interpreter cannot compute in bfloat16.
-_TRITON_DTYPES = ["float32", "float16", *["bfloat16"] * (TRITON_DEVICE == "cuda")]
+LIBRARIES = {library.name: library for library in (*FLASH, CUDNN)}
+KERNEL_CASES = [
+    *((target, "bfloat16" if target == "avx512-bf16" else "float32") for target in supported_targets()),
+    ("portable", "bfloat16"),
+    ("portable", "float16"),
+    *(pytest.param("triton", dtype, marks=needs_triton) for dtype in ("float32", "float16", "bfloat16")),
+]
 ALL_CASES = [
     ("reference", "float32"),
     ("reference", "bfloat16"),
-    *CPU_CASES,
-    *(pytest.param("triton", dtype, marks=needs_triton) for dtype in _TRITON_DTYPES),
+    *KERNEL_CASES,
+    *(pytest.param(name, "float16", marks=needs_triton) for name in LIBRARIES),
 ]
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def make_backend(name, dtype, head_dim=64):
-    dtype = getattr(torch, dtype)
+    dtype, device = getattr(torch, dtype), torch.device(TRITON_DEVICE)
     if name == "reference":
         return Backend(torch.device("cpu"), dtype)
+    if name in supported_targets():
+        return CpuBackend(dtype, name)
+    from engine_kernels.gpu.backend import TritonBackend
+    from engine_kernels.gpu.library_backend import LibraryBackend
+
     if name == "triton":
-        return select_backend(name, torch.device(TRITON_DEVICE), dtype, head_dim)
-    return CpuBackend(dtype, name)
+        return TritonBackend(device, dtype, head_dim, Gpu.of(device))
+    if reason := LIBRARIES[name].unavailable(Gpu.of(device), dtype, head_dim):
+        pytest.skip(f"{name} {reason}")
+    # As `auto`, so that what the library refuses is checked on its way to Triton.
+    library = type(LIBRARIES[name])()
+    library.worthwhile_tokens = 1
+    library.step = 32  # cuDNN's, so that short prefixes come in several pieces
+    return LibraryBackend(device, dtype, head_dim, Gpu.of(device), "auto", [library])

@@ -6,8 +6,6 @@ from unittest import mock
 import torch
 import transformers
 
-from engine.model.head import Head
-
 
 def hf_model(folder):
     """A fresh one each time, since dynamic scaling keeps state."""
@@ -29,13 +27,14 @@ def hf_greedy(folder, ids, count, **settings):
 
 def engine_logits(engine, ids, scaling="native"):
     """The whole logits behind `engine.score`, which keeps only the targets'."""
-    rows, log_probs = [], Head.log_probs
+    rows, backend = [], engine._backend
+    log_probs = backend.target_log_probs
 
-    def spy(head, hidden, targets):
-        rows.append(head.logits(hidden).float().cpu())
-        return log_probs(head, hidden, targets)
+    def spy(hidden, head, targets):
+        rows.append(torch.cat([backend.linear(hidden, part) for part in head], dim=1).float().cpu())
+        return log_probs(hidden, head, targets)
 
-    with mock.patch.object(Head, "log_probs", spy):
+    with mock.patch.object(backend, "target_log_probs", spy):
         engine.score([ids], scaling=scaling)
     return torch.cat(rows)
 

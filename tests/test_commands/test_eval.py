@@ -4,7 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from engine import Engine
+from engine_kernels.reference import Backend
 from tests.support.files import assert_refused, longbench_row, m4le_row, read_samples, write_rows
 from tests.support.tiny import edited
 
@@ -66,6 +69,11 @@ def test_passkey_shows_each_depth(evaluate):
         ("--suite passkey --lengths 64", ["needs at least"]),
         ("--chat-format vicunna", ["Did you mean 'vicuna'?"]),
         ("--suite custom --metric f1", ["needs --data"]),
+        ("--repetition-penalty nan", ["finite"]),
+        ("--show-prompt --json", ["do not apply"]),
+        ("--suite perplexity --data README.md --text-field body", ["plain text"]),
+        ("--suite m4le --data README.md --data-revision main", ["is local"]),
+        ("--backend cudnn --device cpu", ["needs a GPU"]),
         ("--limit 0", ["--limit", "above 0"]),
         ("--chunk-size 0", ["--chunk-size", "above 0"]),
         ("--device cuda:99", ["cuda:99"]),
@@ -117,6 +125,34 @@ def test_the_shares_that_explain_a_score(evaluate, checkpoint, tmp_path):
     assert (row["cut_share"], row["past_window_share"], row["output_cap_share"]) == (0.25, 0.5, 1)
     assert "2 of 4 prompts pass the model's window" in result.err
     assert "25.0% were cut" in result.err
+
+
+def test_decoding_rules_reach_the_engine(evaluate, checkpoint, tmp_path, monkeypatch):
+    def arg_max(backend, hidden, head, banned):
+        """A model that wants to say a newline, or else an x."""
+        return torch.zeros(1), torch.tensor([letter if newline in banned else newline])
+
+    _, newline, letter = Engine(checkpoint()).tokenizer.encode("\nx")
+    monkeypatch.setattr(Backend, "arg_max", arg_max)
+    data = write_rows(tmp_path / "samsum.jsonl", [longbench_row()])
+    common = ("--data", data, "--backend", "reference", "--max-new-tokens", "70")
+    evaluate("--suite", "longbench", "--prompts", "builtin", *common, "--out", tmp_path / "a")
+    custom = ("--suite", "custom", "--template", r"{input}\\n", "--metric", "f1", *common)
+    evaluate(*custom, "--stop", r"\n\n", "--out", tmp_path / "b")
+    evaluate(*custom, "--out", tmp_path / "c")
+    found = [
+        (s["pred"], s["stop_reason"], s["past_window"]) for run in "abc" for s in read_samples(tmp_path / run)
+    ]
+    assert found == [("x\n", "stop_id", True), ("", "stop_string", False), ("\n" * 70, "length", True)]
+    assert "Why?\\n<|end|>" in evaluate(*custom, "--show-prompt").out
+
+
+def test_a_later_models_failure_keeps_the_earlier_results(evaluate, checkpoint, tmp_path):
+    broken = edited(checkpoint(), tmp_path, num_hidden_layers=3)
+    result = evaluate(
+        "--model", checkpoint(), broken, "--suite", "perplexity", "--lengths", "40", "--limit", "1"
+    )
+    assert (result.status, "perplexity" in result.out, "lacks the weight" in result.err) == (2, True, True)
 
 
 def test_m4le_runs_each_bucket(evaluate, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from evalsuite.store import RunFolder
 from tests.support.files import assert_refused, longbench_row, m4le_row, read_samples, write_rows
-from tests.support.tiny import edited
+from tests.support.tiny import edited, save_tokenizer
 
 
 @pytest.fixture
@@ -74,6 +74,27 @@ def test_changed_data_or_weights_are_refused(run, checkpoint, tmp_path):
     assert_refused(run(), "fingerprint")
 
 
+def test_another_method_must_see_the_same_samples(run, checkpoint, tmp_path):
+    run()
+    assert_refused(run("--tokenizer", save_tokenizer(tmp_path / "other", "{{ messages }}")), "tokenizer was")
+    write_rows(tmp_path / "lcc.jsonl", [longbench_row("line 0", ["another answer"], _id="row-0")])
+    assert_refused(run("--scaling", "ntk"), "another prompt or answer")
+
+
+def test_a_run_that_failed_to_load_does_not_bind_the_folder(run, checkpoint, tmp_path):
+    edited(checkpoint(vocab_size=264), tmp_path / "model", num_hidden_layers=3)
+    assert_refused(run(), "lacks the weight")
+    edited(checkpoint(vocab_size=264), tmp_path / "model")
+    assert run().status == 0
+
+
+def test_methods_with_different_samples_are_flagged(run, evalsuite, tmp_path):
+    run()
+    assert "different samples" not in evalsuite("score", tmp_path / "run").err
+    run("--scaling", "ntk", "--limit", "1")
+    assert "different samples (" in evalsuite("score", tmp_path / "run").err
+
+
 def test_repeated_ids_are_refused(run, tmp_path):
     write_rows(tmp_path / "lcc.jsonl", [longbench_row(_id="a"), longbench_row(_id="a")])
     assert_refused(run(), "line 2", "already that of")
@@ -82,6 +103,8 @@ def test_repeated_ids_are_refused(run, tmp_path):
 def test_a_newer_format_is_refused(evalsuite, tmp_path):
     (tmp_path / "manifest.json").write_text('{"format_version": 99}')
     assert_refused(evalsuite("score", tmp_path), "format version 99")
+    (tmp_path / "manifest.json").write_text('{"format_version": 1}')
+    assert_refused(evalsuite("score", tmp_path), "lacks models")
 
 
 def test_a_run_is_scored_again_with_no_data_and_no_torch(run, tmp_path):

@@ -83,6 +83,15 @@ def test_a_method_stacks_on_the_checkpoints_own(checkpoint, tmp_path):
     assert_logits_equal(engine_logits(Engine(twice), IDS, "none+linear:factor=6"), hf_logits(six_times, IDS))
 
 
+@pytest.mark.parametrize("spec", ["dynamic-ntk:factor=2", "yarn:factor=4"])
+def test_none_also_strips_the_length_that_the_scaling_added(checkpoint, tmp_path, spec):
+    condensed = with_rope(checkpoint(), tmp_path / "16k", rope_type="linear", factor=4.0)
+    engine = Engine(edited(condensed, tmp_path / "vicuna", max_sequence_length=4 * WINDOW))
+    assert (engine.window, engine.describe("none").endswith("window of 64")) == (4 * WINDOW, True)
+    overridden = with_rope(checkpoint(), tmp_path / "overridden", **METHODS[spec])
+    assert_logits_equal(engine_logits(engine, IDS, f"none+{spec}"), hf_logits(overridden, IDS))
+
+
 @pytest.mark.parametrize(
     "rope",
     [

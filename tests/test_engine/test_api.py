@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import Engine, Generate, InputError, NumericalError, Score
-from engine.model.head import Head
+from tests.support.backends import TRITON_DEVICE, needs_triton
 from tests.support.oracles import hf_greedy
 from tests.support.tiny import END_OF_TURN, EOS, VOCAB, edited, random_ids
 
@@ -21,10 +21,10 @@ def say(engine, ids, **settings):
     """The completion of a model that wants to say `ids`."""
     script = iter(ids)
 
-    def logits(head, hidden):
-        return torch.nn.functional.one_hot(torch.tensor([next(script)]), VOCAB).float()
+    def arg_max(hidden, head, banned):
+        return torch.zeros(1), torch.tensor([next(script)])
 
-    with mock.patch.object(Head, "logits", logits):
+    with mock.patch.object(engine._backend, "arg_max", arg_max):
         return engine.generate(["Hello"], **{"max_new_tokens": len(ids)} | settings)[0]
 
 
@@ -64,6 +64,16 @@ def test_min_new_tokens_bans_the_stop_ids_as_transformers_does(engine, checkpoin
     stop = hf_greedy(checkpoint(), ids, 1)[0]
     [(_, completion)] = engine.run([Generate(ids, max_new_tokens=6, stop_ids=[stop], min_new_tokens=1)])
     assert completion.tokens == hf_greedy(checkpoint(), ids, 6, eos_token_id=stop, min_new_tokens=1)
+
+
+@pytest.mark.parametrize("penalty", [1.5, 0.6])
+def test_a_repetition_penalty_as_transformers_applies_it(engine, checkpoint, penalty):
+    ids = random_ids(900)
+    [(_, completion)] = engine.run(
+        [Generate(ids, max_new_tokens=12, stop_ids=[], repetition_penalty=penalty)]
+    )
+    assert completion.tokens == hf_greedy(checkpoint(), ids, 12, repetition_penalty=penalty)
+    assert completion.tokens != hf_greedy(checkpoint(), ids, 12)
 
 
 def test_sampling_defaults_are_not_inherited(engine, checkpoint, tmp_path, caplog):
@@ -111,14 +121,14 @@ def test_bad_requests(engine, call, cause):
         call(engine)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference", pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize("weight", ["self_attn.q_proj", "self_attn.v_proj", "mlp.gate_proj"])
 def test_a_nan_is_an_error_and_never_a_score(checkpoint, tmp_path, weight, backend):
     file = edited(checkpoint(), tmp_path) / "model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
     weights[f"model.layers.1.{weight}.weight"][0, 0] = math.nan
     save_file(weights, file)
-    engine = Engine(tmp_path, backend=backend, device="cpu")
+    engine = Engine(tmp_path, backend=backend, device="cpu" if backend == "cpu" else TRITON_DEVICE)
     with pytest.raises(NumericalError):
         engine.score(["Hello"])
     with pytest.raises(NumericalError):

@@ -1,12 +1,14 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from engine_kernels.contract import BackendUnavailable
+from engine_kernels.cpu.backend import CpuBackend
 from engine_kernels.cpu.build import load_library
-from engine_kernels.select import select_backend
-from tests.support.backends import needs_triton
+from engine_kernels.select import Target, select_backend
 
-CPU = torch.device("cpu")
+TARGET = Target(torch.device("cpu"), torch.float32, heads=4, kv_heads=2, head_dim=16)
 
 
 @pytest.fixture
@@ -29,25 +31,19 @@ def test_a_built_library_is_used_again_with_no_compiler(empty_cache, monkeypatch
 )
 def test_without_kernels_auto_says_so_and_cpu_refuses(empty_cache, monkeypatch, caplog, compiler, cause):
     monkeypatch.setenv("CC", compiler)
-    assert select_backend("auto", CPU, torch.float32, 64).name == "reference"
+    assert select_backend("auto", TARGET).name == "reference"
     assert cause in caplog.text
     with pytest.raises(BackendUnavailable, match=cause):
-        select_backend("cpu", CPU, torch.float32, 64)
+        select_backend("cpu", TARGET)
 
 
 def test_the_default_on_a_cpu_is_the_c_kernel():
-    assert select_backend("auto", CPU, torch.float32, 64).name == "cpu"
+    assert select_backend("auto", TARGET).name == "cpu"
 
 
-@needs_triton
-def test_the_default_on_a_gpu_is_triton():
-    assert select_backend("auto", torch.device("cuda"), torch.float16, 64).name == "triton"
-
-
-@needs_triton
-@pytest.mark.parametrize(("interpret", "cause"), [("1", "bfloat16 wrongly"), ("0", "needs a GPU")])
-def test_triton_says_why_it_cannot_run(monkeypatch, interpret, cause):
-    select_backend("triton", torch.device("cuda"), torch.float16, 64)  # imported under the real setting
-    monkeypatch.setenv("TRITON_INTERPRET", interpret)
-    with pytest.raises(BackendUnavailable, match=cause):
-        select_backend("triton", CPU, torch.bfloat16, 64)
+def test_a_kernel_that_departs_from_its_twin_is_not_trusted(monkeypatch, caplog):
+    monkeypatch.setattr(CpuBackend, "add_norm", lambda self, residual, update, norm: residual)
+    target = replace(TARGET, head_dim=10)  # a shape that has not been checked yet
+    assert select_backend("auto", target).name == "reference"
+    assert "is off by" in caplog.text
+    assert "add and RMSNorm" in caplog.text

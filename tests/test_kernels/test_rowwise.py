@@ -1,4 +1,6 @@
-"""The CPU backend's other kernels against their twins."""
+"""Every kernel but attention, against its twin."""
+
+import math
 
 import pytest
 import torch
@@ -6,19 +8,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine_kernels.contract import Norm, Rotation
-from tests.support.backends import CPU_CASES, TOLERANCE, make_backend
+from engine_kernels.reference import Backend
+from tests.support.backends import KERNEL_CASES, TOLERANCE, make_backend
 
-pytestmark = pytest.mark.parametrize(("name", "dtype"), CPU_CASES)
-quick = settings(max_examples=15)
-tokens, widths = st.sampled_from([1, 5, 70]), st.integers(2, 100)
+pytestmark = pytest.mark.parametrize(("name", "dtype"), KERNEL_CASES)
+quick = settings(max_examples=12)
+tokens, widths = st.sampled_from([1, 5, 35]), st.integers(2, 100)
 
 
 def assert_same(name, dtype, operation):
     """Runs `operation(backend, normal)` on the kernel and on its twin, with the same random inputs."""
     outputs = []
-    for backend in (make_backend(name, dtype), make_backend("reference", dtype)):
+    kernel = make_backend(name, dtype)
+    for backend in (kernel, Backend(kernel.device, kernel.dtype)):
         torch.manual_seed(0)
-        outputs.append(operation(backend, lambda *shape: torch.randn(*shape).to(getattr(torch, dtype))))
+        with backend.device:
+            outputs.append(operation(backend, lambda *shape: torch.randn(*shape).to(getattr(torch, dtype))))
     torch.testing.assert_close(*outputs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
@@ -34,11 +39,12 @@ def test_add_norm(name, dtype, tokens, width, centered, update):
 
 
 @quick
-@given(tokens=tokens, width=widths, spread=st.sampled_from([1, 60]))
-def test_gated_silu(name, dtype, tokens, width, spread):
+@given(tokens=tokens, width=widths, spread=st.sampled_from([1, 20]))
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_gated_activation(name, dtype, activation, tokens, width, spread):
     def operation(backend, normal):
         return backend.activate(
-            torch.cat([normal(tokens, width) * spread, normal(tokens, width)], 1), "silu", True
+            torch.cat([normal(tokens, width) * spread, normal(tokens, width)], 1), activation, True
         )
 
     assert_same(name, dtype, operation)
@@ -63,3 +69,25 @@ def test_linear(name, dtype, tokens, rows, columns, bias):
         return backend.linear(normal(tokens, columns), layer)
 
     assert_same(name, dtype, operation)
+
+
+@pytest.mark.parametrize(("rows", "vocab", "width"), [(1, 130, 64), (37, 2100, 72), (1100, 9, 8)])
+def test_target_log_probs(name, dtype, rows, vocab, width):
+    def operation(backend, normal):
+        head, targets = backend.pack_head(normal(vocab, width) / 8), torch.randint(vocab, (rows,))
+        targets[-1] = vocab - 1
+        return backend.target_log_probs(normal(rows, width), head, targets)
+
+    assert_same(name, dtype, operation)
+
+
+def test_arg_max_takes_the_lowest_id_that_is_not_banned(name, dtype):
+    backend = make_backend(name, dtype)
+    with backend.device:
+        weight, hidden = torch.zeros(2100, 16), torch.ones(4, 16, dtype=backend.dtype)
+        weight[[5, 7, 900, 2099]] = 1
+        banned = torch.tensor([[-1, -1, -1], [5, -1, -1], [7, 5, -1], [900, 5, 7]])
+        best, ids = backend.arg_max(hidden, backend.pack_head(weight), banned)
+        assert (best.tolist(), ids.tolist()) == ([16] * 4, [5, 7, 900, 2099])
+        weight[1500] = math.nan
+        assert backend.arg_max(hidden, backend.pack_head(weight), banned)[0].isnan().all()

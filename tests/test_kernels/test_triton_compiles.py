@@ -1,33 +1,57 @@
+"""`python -m benches.compile_report`, in a process where the interpreter is off."""
+
 import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from tests.support.backends import needs_triton
+pytest.importorskip("triton")
+from benches.compile_report import Launch
 
-CASES = [
-    (32, 8, 128, "bfloat16", "native"),  # Llama 3.1 8B
-    (32, 32, 128, "float16", "alibi"),  # BLOOM 7B
-    (12, 12, 64, "float16", "ntk"),  # Pythia 160M
-    (32, 32, 80, "float16", "native"),  # Pythia 2.8B
-    (8, 8, 256, "float16", "native"),  # Pythia 1B
-    (9, 3, 64, "float32", "native"),  # SmolLM2 135M
-    (32, 8, 128, "float32", "native"),
-]
+MATRIX_INSTRUCTION = {"sm80": "mma.sync", "sm89": "mma.sync", "sm90": "wgmma", "sm100": "tcgen05"}
 
 
-@needs_triton
-@pytest.mark.parametrize(("arch", "instruction"), [(80, "HMMA"), (90, "HGMMA")])
-def test_the_real_launches_compile_once_without_spills(arch, instruction):
-    output = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.compile_triton", str(arch), json.dumps(CASES)],
+def report(*flags):
+    result = subprocess.run(
+        [sys.executable, "-m", "benches.compile_report", "--json", *flags],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+        check=False,
     )
-    for case, launch in zip(CASES, json.loads(output), strict=True):
-        assert (launch["variants"], launch["stack"]) == (1, 0), case
-        # Tensor cores would round float32 to TF32.
-        assert launch["mma"] == ([] if "float32" in case else [instruction]), case
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["results"]
+
+
+def test_the_8b_shape_compiles_cleanly_for_every_architecture():
+    launches = report()
+    assert not any(launch["spills"] or launch["late"] for launch in launches)
+    prefill = {(row["arch"], row["mma"]) for row in launches if row["kernel"] == "prefill_attention"}
+    assert prefill == set(MATRIX_INSTRUCTION.items())
+    assert {row["kernel"] for row in launches} == {
+        *("prefill_attention", "decode_attention", "merge_splits", "merge_two"),
+        *("add_norm", "gated_activation", "rotate_and_store", "reduce_logits"),
+    }
+
+
+def test_float32_is_not_rounded_on_tensor_cores():
+    assert {row["mma"] for row in report("--arch", "sm90", "--dtype", "float32", "--head-size", "64")} == {
+        None
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_head_size_compiles_cleanly(dtype):
+    assert not any(row["spills"] for row in report("--dtype", dtype, "--head-size", "64", "80", "96", "256"))
+
+
+def test_what_counts_as_a_problem():
+    clean = Launch("kernel", "sm89", "", registers=255, spills=0, shared=101_376, mma=None, late=False)
+    faults = ({}, {"spills": 8}, {"shared": 101_377}, {"late": True})
+    assert [len(replace(clean, **fault).problems) for fault in faults] == [0, 1, 1, 1]

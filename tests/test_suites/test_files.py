@@ -5,6 +5,7 @@ import io
 import json
 import zipfile
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,6 +48,10 @@ VARIANTS = {
     "tabs": ("qasper.tsv", as_csv("\t")),
     "title and empty rows": ("qasper.csv", "My run, final\n\n" + as_csv() + ",\n\n"),
     "JSON list in a cell": ("qasper.csv", as_csv(cell=lambda answers: json.dumps(["no", *answers]))),
+    "numpy list in a cell": (
+        "qasper.csv",
+        as_csv(cell=lambda answers: str(np.array(["no's", *answers, "x" * 80]))),
+    ),
     "pandas list in a cell": ("qasper.csv", as_csv(cell=lambda answers: str(["no", *answers]))),
 }
 
@@ -73,6 +78,10 @@ def test_variants_score_as_the_clean_file(score, variant):
         ("trec.jsonl", CLEAN, "line 1", "'all_classes' is missing"),
         ("passage_retrieval_en.jsonl", CLEAN, "line 1", "name a paragraph"),
         ("qasper.csv", "output,gold\na,b", "line 1", "pred, answers"),
+        ("qasper.csv", "pred,answers\na,['Ro", "line 2", "cut off"),
+        ("qasper.csv", "pred,gold\na,b", "line 1", "columns: answers"),
+        ("qasper.jsonl", '{"pred": NaN, "answers": "a"}', "line 1", "'pred' is missing"),
+        ("qasper.jsonl", '{"_id": 1, "pred": "", "answers": "a"}\n' * 2, "line 2", "already that of"),
         ("qasper.csv", "pred,answers,Pred\na,b,c", "line 1", "same name"),
         ("qasper.csv", "pred,answers\na,b\nc,d,e", "line 3", "3 cells"),
         ("qasper.csv", 'pred,answers\na,b\nc,"d', "line 3", "cut off"),
@@ -87,6 +96,27 @@ def test_a_file_that_matches_no_task_gets_a_warning(score, tmp_path):
     result = score("qasper.jsonl", CLEAN)
     assert result.status == 0
     assert "hotpot_qa.jsonl matches no task, and is left out. Did you mean 'hotpotqa'?" in result.err
+
+
+@pytest.mark.parametrize("cell", ["8", "[8]", "[7 8]", '"[7, 8]"'])
+def test_numbers_in_a_cell(score, cell):
+    assert score("passage_count.csv", f"pred,answers\n8,{cell}").results[0]["score"] == 100
+
+
+def test_suspicious_predictions_get_warnings(score):
+    warnings = score("qasper.csv", "pred,answers\n,a\n,b").err
+    assert "every 'pred' is empty" in warnings
+    assert "2 rows, and the benchmark has 200" in warnings
+
+
+def test_two_models_are_not_merged(score, tmp_path):
+    write_rows(tmp_path / "other-model/hotpotqa.jsonl", ROWS)
+    assert_refused(score("qasper.jsonl", CLEAN), "several folders")
+
+
+def test_another_programs_manifest_is_no_run_folder(score, tmp_path):
+    (tmp_path / "manifest.json").write_text('{"name": "theirs"}')
+    assert score("qasper.jsonl", CLEAN).status == 0
 
 
 def test_two_files_for_one_task_are_refused(score, tmp_path):

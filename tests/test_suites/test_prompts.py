@@ -7,7 +7,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import Engine
+from engine import Engine, InputError
 from evalsuite.errors import SuiteError
 from evalsuite.options import Options
 from evalsuite.prompts import cut_middle
@@ -121,6 +121,29 @@ def test_the_baselines_outputs_are_cleaned(ask, name, output):
     assert (record.pred, record.raw_output) == ("Paris", output)
 
 
+def test_a_format_brings_its_stop_tokens(ask, model):
+    assert set(ask(chat_format="chatglm3").decoding.stop_ids) == {
+        *model.stop_ids,
+        model.tokenizer.token_id("<|user|>"),
+    }
+
+
+def test_the_default_cut_grows_with_the_window(ask, checkpoint, tmp_path):
+    wide = Engine(edited(checkpoint(), tmp_path / "wide", max_position_embeddings=40_000))
+    assert ask(context="x" * 40_999, model=wide).record.cut_tokens == 1500
+
+
+def test_a_templates_date_is_pinned_and_its_errors_are_named(ask, checkpoint, tmp_path):
+    dated = Engine(checkpoint(), tokenizer=save_tokenizer(tmp_path / "a", "{{ strftime_now('%d %b %Y') }}"))
+    assert shown(dated, ask(model=dated)) == "<s>26 Jul 2024"
+    strict = Engine(
+        checkpoint(), tokenizer=save_tokenizer(tmp_path / "b", "{{ raise_exception('no system turn') }}")
+    )
+    assert shown(strict, ask(model=strict, chat_format="none")) == "<s>Hi"
+    with pytest.raises(InputError, match="no system turn"):
+        ask(model=strict)
+
+
 def test_the_models_name_changes_no_id(ask, checkpoint, tmp_path):
     assert ask(model=Engine(edited(checkpoint(), tmp_path / "vicuna-llama2-chatglm3"))).tokens == ask().tokens
 
@@ -169,6 +192,11 @@ def test_a_passkey_fills_its_length_and_hides_the_key_at_its_depth(model, length
         filler = text[text.index("\n\n") : text.rindex("\n\n")]
         before, _, after = filler.split(sample.record.answers[0])
         assert len(before) == pytest.approx(sample.record.depth * (len(before) + len(after)), abs=45)
+
+
+@pytest.mark.parametrize("options", [{"thinking": 4096}, {"max_new_tokens": 700}])
+def test_a_larger_budget_does_not_shorten_a_passkey_prompt(model, options):
+    assert 960 < len(build(model, "passkey", lengths=["1k"], limit=1, **options).samples[0].tokens) <= 1012
 
 
 def test_passkeys_follow_the_seed_and_not_the_limit(model):

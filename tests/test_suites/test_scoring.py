@@ -1,8 +1,13 @@
 """How outputs become task scores and aggregates."""
 
+import math
+
 import pytest
 
+from evalsuite.options import Options
+from evalsuite.samples import Record
 from evalsuite.suites.m4le import normalize, slope
+from evalsuite.suites.passkey import Passkey
 from tests.support.files import assert_refused, longbench_row, m4le_row, write_rows
 
 
@@ -91,16 +96,35 @@ def test_m4le_averages_tasks_then_buckets(score):
     tasks = {"duorc": rows((1000, "x"), (1000, "x"), (8000, "z"), (2000, "x")), "triviaqa": rows((1000, "z"))}
     found = score("m4le", tasks, "--json").rows
     assert [found["overall", bucket]["score"] for bucket in (1000, 2000, 8000, None)] == [50, 100, 0, 50]
-    assert found["overall", None]["slope"] == pytest.approx(-25)
+    assert found["overall", None]["slope"] == found["duorc", None]["slope"] == pytest.approx(-50)
     assert found["ability:global", None]["tasks"] == ["triviaqa"]
     assert "normalized" not in found["overall", None]
 
 
+def test_tasks_that_lack_long_buckets_make_no_slope(score):
+    tasks = {
+        "duorc": [m4le_row(bucket, gen_resp="z") for bucket in (1000, 2000)],
+        "triviaqa": [m4le_row(bucket, gen_resp="x") for bucket in (1000, 2000, 4000, 8000)],
+    }
+    result = score("m4le", tasks, "--json")
+    assert result.rows["overall", None]["slope"] == 0
+    assert "different tasks" in result.err
+    assert score("m4le", tasks, "--lengths", "1k,2k", "--json").rows["overall", None]["score"] == 50
+
+
+@pytest.mark.parametrize(
+    ("pred", "expected"), [(" 12345.", 100), ("It is 12345", 100), ("123456", 0), ("7 or 12345", 0)]
+)
+def test_a_passkey_is_the_first_number(pred, expected):
+    assert Passkey(Options()).score(Record(task="passkey", id="0", pred=pred, answers=["12345"])) == expected
+
+
 def test_m4le_rows_with_no_output_are_counted(score):
-    tasks = {"duorc": [m4le_row(gen_resp="x"), m4le_row(error=True)]}
+    tasks = {"duorc": [m4le_row(gen_resp="x"), m4le_row(error=True), m4le_row(2000, gen_resp=math.nan)]}
     result = score("m4le", tasks, "--json")
     assert (result.rows["duorc", 1000]["score"], result.rows["duorc", 1000]["unanswered"]) == (100, 1)
-    assert "1 of 2 rows" in result.err
+    assert "2 of 3 rows" in result.err
+    assert result.rows["overall", None]["unanswered"] == 2
 
 
 def test_m4le_is_normalised_only_against_a_named_reference(score, tmp_path):

@@ -11,7 +11,7 @@
 typedef struct { /* mirrored by _Attention in backend.py */
     const elem *q, *keys, *values;
     const int32_t *page_table, *tiles, *lo, *hi;
-    const float *slopes, *query_positions, *key_positions; /* NULL without ALiBi */
+    const float *slopes, *query_positions, *key_positions; /* NULL where Alibi has none */
     elem *out;
     float *lse;
     int64_t tile_count, table_stride, key_position_stride, heads, kv_heads, head_dim, threads;
@@ -63,9 +63,12 @@ INLINE void adjust_scores(const Attention *a, const Row *row, const float *key_p
     for (int j = from; j < to; j += LANES) {
         vec score = *(vec *)(scores + j) * a->scale;
         if (a->softcap) score = a->softcap * (2 * sigmoid(score * (2 / a->softcap)) - 1);
-        if (key_positions && base + j < row->hi)
-            score -= row->slope * (row->position - load_floats_upto(key_positions + base + j, row->hi - base - j));
         mask key = lane_indices() + (base + j);
+        if (a->slopes && base + j < row->hi) {
+            vec position = key_positions ? load_floats_upto(key_positions + base + j, row->hi - base - j)
+                                         : __builtin_convertvector(key, vec);
+            score -= row->slope * (row->position - position);
+        }
         *(vec *)(scores + j) = choose((key >= row->lo) & (key < row->hi), score * LOG2_E, splat(-INFINITY));
     }
 }
@@ -116,7 +119,7 @@ static void attend_page(const Attention *a, Tile block, int count, const elem *k
         multiply(count, BLOCK_COLS, block.q, width, keys + key_offset(j, 0, width), width, scores[0] + j, PAGE, NULL);
     for (int r = 0; r < count; r++) {
         Row *row = block.rows + r;
-        int plain = !a->softcap && !key_positions && row->lo <= base + from && row->hi >= base + to;
+        int plain = !a->softcap && !a->slopes && row->lo <= base + from && row->hi >= base + to;
         if (!plain) adjust_scores(a, row, key_positions, scores[r], base, from, to);
         keep[r] = update_softmax(row, scores[r], plain ? a->scale * LOG2_E : 1, weights[r], from, to);
     }
@@ -149,7 +152,7 @@ static void attend_tile(const Attention *a, Tile tile, const int32_t *span, int6
     }
     visible_keys(tile.rows, count, &lo, &hi);
     if (lo >= hi) return;
-    const float *key_positions = a->slopes ? a->key_positions + request * a->key_position_stride : NULL;
+    const float *key_positions = a->key_positions ? a->key_positions + request * a->key_position_stride : NULL;
     int64_t first = lo / PAGE, pages = (hi - 1) / PAGE + 1 - first;
     for (int64_t page = first + pages * split / splits; page < first + pages * (split + 1) / splits; page++) {
         int64_t offset = head_offset(a->page_table[request * a->table_stride + page], kv_head, a->kv_heads, width);

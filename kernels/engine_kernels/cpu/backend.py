@@ -6,7 +6,7 @@ from ctypes import c_float, c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from engine_kernels.contract import PAGE, Alibi, Batch, Linear, Norm, Rotation
+from engine_kernels.contract import PAGE, Batch, Linear, Norm, Rotation
 from engine_kernels.cpu import onednn
 from engine_kernels.cpu.build import HEAD_ALIGN, load_library, supported_targets
 from engine_kernels.reference import Backend
@@ -81,8 +81,8 @@ class CpuBackend(Backend):
         """The order within a head is in pages.h."""
         return (kv_heads, PAGE * -(-head_dim // HEAD_ALIGN) * HEAD_ALIGN), self._element
 
-    def store_keys(self, pages: Tensor, slots: Tensor, keys: Tensor) -> None:
-        keys = self._dense_heads(keys)
+    def store_keys(self, pages: Tensor, slots: Tensor, keys: Tensor, rotation: Rotation) -> None:
+        keys = self._dense_heads(self.rotate(keys, rotation))
         self._call("store_keys", pages, slots, keys, keys.stride(0), *keys.shape)
 
     def store_values(self, pages: Tensor, slots: Tensor, values: Tensor) -> None:
@@ -90,33 +90,24 @@ class CpuBackend(Backend):
         self._call("store_values", pages, slots, values, values.stride(0), *values.shape)
 
     def attend(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        batch: Batch,
-        lo: Tensor,
-        hi: Tensor,
-        scale: float,
-        softcap: float | None = None,
-        alibi: Alibi | None = None,
+        self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
     ) -> tuple[Tensor, Tensor]:
-        assert lo.dtype == hi.dtype == torch.int32
-        q = q.to(self._element).contiguous()
+        assert batch.lo.dtype == batch.hi.dtype == torch.int32
+        q, alibi = q.to(self._element).contiguous(), batch.alibi
         out, lse = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32)
         bias = (alibi.slopes, alibi.query_positions, alibi.key_positions) if alibi else (None,) * 3
-        tensors = (q, keys, values, batch.page_table, batch.tiles, lo, hi, *bias, out, lse)
+        tensors = (q, keys, values, batch.page_table, batch.tiles, batch.lo, batch.hi, *bias, out, lse)
         arguments = _Attention(
             *(None if tensor is None else tensor.data_ptr() for tensor in tensors),
             tile_count=len(batch.tiles),
             table_stride=batch.page_table.stride(0),
-            key_position_stride=alibi.key_positions.stride(0) if alibi else 0,
+            key_position_stride=0 if bias[2] is None else bias[2].stride(0),
             heads=q.shape[1],
             kv_heads=keys.shape[1],
             head_dim=q.shape[2],
             threads=torch.get_num_threads(),
             scale=scale,
-            softcap=softcap or 0.0,
+            softcap=batch.softcap or 0.0,
         )
         if self._library.attend(ctypes.byref(arguments)):
             raise MemoryError("no memory is left for the attention kernel's tiles")

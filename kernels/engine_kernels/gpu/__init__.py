@@ -1,1 +1,1 @@
-"""The Triton backend."""
+"""The GPU backends: Triton kernels, and attention from FlashAttention or cuDNN."""

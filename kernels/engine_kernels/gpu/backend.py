@@ -1,74 +1,214 @@
-"""Launches the Triton kernel. The other operations are PyTorch's."""
+"""Launches the Triton kernels. Linear layers are PyTorch's, which are cuBLAS."""
 
+import math
+from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from engine_kernels.contract import PAGE, Alibi, Batch
-from engine_kernels.gpu.attention import paged_attention
+from engine_kernels.contract import PAGE, BackendUnavailable, Batch, Linear, Norm, Rotation, Rows
+from engine_kernels.gpu import attention, head, merge, rowwise, tiles
+from engine_kernels.gpu.tiles import Gpu, Tile
 from engine_kernels.reference import Backend
+
+_MAX_HEAD_DIM = 256
+_MAX_KEY_SPLITS = 64
+_PROGRAMS_PER_MULTIPROCESSOR = 4
+_BLOCK_ELEMENTS = 4096  # for one program of a row-wise kernel
+_HEAD_GROUP = 8  # row tiles that run together
 
 
 def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
+@dataclass(frozen=True)
+class TritonBatch(Batch):
+    # The step's first requests, while each has one token. `tiles` has the others.
+    decode_count: int
+    decode_tiles: Tensor
+
+
 class TritonBackend(Backend):
     name = "triton"
+    graph_safe = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, head_dim: int, gpu: Gpu) -> None:
         super().__init__(device, dtype)
-        self._block_dim = max(16, triton.next_power_of_2(head_dim))
-        # Exact float32 products do not use tensor cores, and their operands take more registers.
-        if dtype == torch.float32:
-            self.tile_rows, self._block_keys = 32, 16
-        elif self._block_dim > 128:
-            self.tile_rows, self._block_keys = 64, 32
-        else:
-            self.tile_rows, self._block_keys = 128, 32
+        if head_dim > _MAX_HEAD_DIM:
+            raise BackendUnavailable(
+                f"the Triton kernels take head sizes up to {_MAX_HEAD_DIM}, not {head_dim}"
+            )
+        self._gpu = gpu
+        self._block_dim = max(16, next_power_of_2(head_dim))
+        self._prefill_tile = tiles.prefill_tile(gpu, dtype, self._block_dim)
+        self._decode_tile = tiles.decode_tile(dtype, self._block_dim)
 
     def describe(self) -> str:
         return f"{self.name} (interpreted)" if interpreting() else self.name
 
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        assert residual.is_contiguous()
+        out, (tokens, width) = torch.empty_like(residual, dtype=self.dtype), residual.shape
+        block_width = next_power_of_2(width)
+        block_tokens = max(_BLOCK_ELEMENTS // block_width, 1)
+        self._launch(
+            rowwise.add_norm,
+            (cdiv(tokens, block_tokens),),
+            *(out, residual, None if update is None else update.contiguous(), norm.weight, norm.bias),
+            *(norm.eps, tokens, width, norm.centered, block_tokens, block_width),
+            num_warps=8 if block_width <= _BLOCK_ELEMENTS else 16,
+        )
+        return out
+
+    def activate(self, x: Tensor, activation: str, gated: bool) -> Tensor:
+        if not gated:
+            return super().activate(x, activation, gated)  # already one pass
+        tokens, width = x.shape[0], x.shape[1] // 2
+        out, block_width = x.new_empty(tokens, width), min(next_power_of_2(width), 2048)
+        block_tokens = 2048 // block_width
+        self._launch(
+            rowwise.gated_activation,
+            (cdiv(tokens, block_tokens), cdiv(width, block_width)),
+            *(out, x.contiguous(), tokens, width, activation, block_tokens, block_width),
+        )
+        return out
+
+    def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
+        out = x.new_empty(x.shape)
+        self._rotate_into(out, None, x, rotation)
+        return out
+
+    def store_keys(self, pages: Tensor, slots: Tensor, keys: Tensor, rotation: Rotation) -> None:
+        self._rotate_into(pages, slots, keys, rotation)
+
+    def store_values(self, pages: Tensor, slots: Tensor, values: Tensor) -> None:
+        self._rotate_into(pages, slots, values, None)
+
+    def _rotate_into(self, out: Tensor, slots: Tensor | None, x: Tensor, rotation: Rotation | None) -> None:
+        tokens, heads, head_dim = x.shape
+        x = x if x.stride()[1:] == (head_dim, 1) else x.contiguous()
+        tables, pairs = rotation.cos.shape[1:] if rotation else (1, 0)
+        cos, sin = (
+            (rotation.cos.contiguous(), rotation.sin.contiguous()) if rotation and pairs else (None, None)
+        )
+        block_dim = next_power_of_2(head_dim)
+        block_rows = _BLOCK_ELEMENTS // block_dim
+        self._launch(
+            rowwise.rotate_and_store,
+            (cdiv(tokens * heads, block_rows),),
+            *(out, slots, x, cos, sin, rotation.gain if rotation else None, x.stride(0), tokens),
+            *(heads, head_dim, tables, pairs, block_rows, next_power_of_2(max(pairs, 1)), block_dim),
+            num_warps=8,
+        )
+
+    def prepare(self, rows: Rows) -> Batch:
+        return TritonBatch(**self._triton_fields(rows, prefill_requests(rows)))
+
+    def _triton_fields(self, rows: Rows, prefilled: Sequence[int]) -> dict[str, Any]:
+        decode_count = prefill_requests(rows).start
+        return self._batch_fields(rows) | {
+            "tiles": self._tiles(rows, prefilled, self._prefill_tile.rows),
+            "decode_count": decode_count,
+            "decode_tiles": self._tiles(rows, range(decode_count), self._decode_tile.rows),
+        }
+
     def attend(
-        self,
-        q: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        batch: Batch,
-        lo: Tensor,
-        hi: Tensor,
-        scale: float,
-        softcap: float | None = None,
-        alibi: Alibi | None = None,
+        self, q: Tensor, keys: Tensor, values: Tensor, batch: Batch, scale: float
     ) -> tuple[Tensor, Tensor]:
-        assert keys.stride() == values.stride()
-        q = q.contiguous()
-        _, heads, head_dim = q.shape
-        kv_heads = keys.shape[1]
-        out, lse = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32, device=q.device)
+        assert isinstance(batch, TritonBatch)
+        q, alibi = q.contiguous(), batch.alibi
+        (_, heads, head_dim), kv_heads = q.shape, keys.shape[2]
+        out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
         bias = (alibi.slopes, alibi.query_positions, alibi.key_positions) if alibi else (None,) * 3
+
+        def run(kernel: Any, tile: Tile, tiles: Tensor, splits: int, out: Tensor, lse: Tensor) -> None:
+            self._launch(
+                kernel,
+                (len(tiles), kv_heads, splits),
+                *(q, keys, values, batch.page_table, tiles, batch.lo, batch.hi, *bias, out, lse),
+                *(
+                    batch.page_table.stride(0),
+                    0 if bias[2] is None else bias[2].stride(0),
+                    scale,
+                    batch.softcap,
+                ),
+                *(heads, kv_heads, head_dim, PAGE, tile.rows, tile.columns, self._block_dim),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                # Left alone, ptxas may spill to reach an occupancy that shared memory rules out anyway.
+                maxnreg=255,
+            )
+
+        if len(batch.tiles):
+            run(attention.prefill_attention, self._prefill_tile, batch.tiles, 1, out, lse)
+        if count := batch.decode_count:
+            # The splits do not depend on the lengths, so a recorded graph stays valid as those grow.
+            programs = _PROGRAMS_PER_MULTIPROCESSOR * self._gpu.multiprocessors
+            splits = min(cdiv(programs, len(batch.decode_tiles) * kv_heads), _MAX_KEY_SPLITS)
+            parts, part_lse = (
+                lse.new_empty(count, heads, splits, head_dim),
+                lse.new_empty(count, heads, splits),
+            )
+            run(attention.decode_attention, self._decode_tile, batch.decode_tiles, splits, parts, part_lse)
+            sizes = (splits, head_dim, _MAX_KEY_SPLITS, self._block_dim)
+            self._launch(merge.merge_splits, (count * heads,), parts, part_lse, out, lse, *sizes, num_warps=8)
+        return out, lse
+
+    def merge(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+        inputs, block_rows = (
+            (tensor.contiguous() for tensor in (out_a, lse_a, out_b, lse_b)),
+            2048 // self._block_dim,
+        )
+        sizes = (lse.numel(), out.shape[-1], block_rows, self._block_dim)
+        self._launch(merge.merge_two, (cdiv(lse.numel(), block_rows),), *inputs, out, lse, *sizes)
+        return out, lse
+
+    def pack_head(self, weight: Tensor) -> list[Linear]:
+        return [self.pack(weight.contiguous())]
+
+    def target_log_probs(self, hidden: Tensor, head: list[Linear], targets: Tensor) -> Tensor:
+        _, lse, _, target_logits = self._reduce_logits(hidden, head[0].weight, targets, None)
+        return target_logits - lse.logsumexp(1)
+
+    def arg_max(self, hidden: Tensor, head: list[Linear], banned: Tensor) -> tuple[Tensor, Tensor]:
+        best, lse, ids, _ = self._reduce_logits(hidden, head[0].weight, None, banned)
+        best, split = best.masked_fill(lse.isnan(), math.nan).max(1)
+        return best, ids.gather(1, split[:, None])[:, 0].long()
+
+    def _reduce_logits(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor | None, banned: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        rows, (vocab, width) = len(hidden), weight.shape
+        tile, block_width = tiles.head_tile(self.dtype, generating=targets is None)
+        split_ids = cdiv(vocab, 2 * self._gpu.multiprocessors * tile.columns) * tile.columns
+        shape, row_tiles = (rows, cdiv(vocab, split_ids)), cdiv(rows, tile.rows)
+        best, lse = (hidden.new_empty(shape, dtype=torch.float32) for _ in range(2))
+        ids, target_logits = best.new_empty(shape, dtype=torch.int32), best.new_empty(rows)
+        self._launch(
+            head.reduce_logits,
+            (min(row_tiles, _HEAD_GROUP), shape[1], cdiv(row_tiles, _HEAD_GROUP)),
+            *(hidden.contiguous(), weight, targets, banned, best, lse, ids, target_logits),
+            *(rows, 0 if banned is None else banned.shape[1]),
+            *(vocab, width, split_ids, tile.rows, tile.columns, block_width),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        return best, lse, ids, target_logits
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> Any:
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            paged_attention[len(batch.tiles), kv_heads](
-                *(q, keys, values, batch.page_table, batch.tiles, lo, hi, *bias, out, lse),
-                page_stride=keys.stride(0),
-                table_stride=batch.page_table.stride(0),
-                key_position_stride=alibi.key_positions.stride(0) if alibi else 0,
-                scale=scale,
-                softcap=softcap or 0.0,
-                HEADS=heads,
-                GROUP=heads // kv_heads,
-                HEAD_DIM=head_dim,
-                PAGE=PAGE,
-                BLOCK_ROWS=self.tile_rows,
-                BLOCK_KEYS=self._block_keys,
-                BLOCK_DIM=self._block_dim,
-                SOFTCAP=softcap is not None,
-                ALIBI=alibi is not None,
-                num_warps=8,
-                num_stages=2,
-            )
-        return out, lse
+            return kernel[grid](*arguments, enable_fp_fusion=True, **options)
+
+
+def prefill_requests(rows: Rows) -> range:
+    decoding = takewhile(lambda span: span[1] - span[0] == 1, pairwise(rows.token_starts))
+    return range(len(list(decoding)), len(rows.pages))

@@ -1,0 +1,84 @@
+"""Replays decode steps as CUDA graphs, which saves launching a few hundred kernels for each token.
+
+A step's form is all of it but the contents of its tensors. The first step of a form runs eagerly, which
+also compiles its kernels. If the next has the same form, it is recorded. Later ones
+are copied into the recorded step's tensors.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import fields, is_dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from engine.runtime.step import Step
+
+
+class Recorder(Protocol):
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Returns a function that does the same work again, into the same output tensor."""
+
+
+class CudaRecorder:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        # Graphs can share memory, since each output is used before the next graph runs.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._device):
+            # cuBLAS sets up a stream on first use, which must not be recorded. A step can safely run twice.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                forward()
+            torch.cuda.current_stream().wait_stream(self._stream)
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                output = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+class GraphedForward:
+    def __init__(self, forward: Callable[[Step], Tensor], recorder: Recorder) -> None:
+        self._forward, self._recorder = forward, recorder
+        self._previous: Hashable = None
+        self._graphs: dict[Hashable, tuple[list[Tensor], Callable[[], Tensor]]] = {}
+
+    def __call__(self, step: Step) -> Tensor:
+        tensors: list[Tensor] = []
+        form = _form(step, tensors, {})
+        if form in self._graphs:
+            recorded, replay = self._graphs[form]
+            for old, new in zip(recorded, tensors, strict=True):
+                old.copy_(new)
+            return replay()
+        if form != self._previous:
+            self._previous = form
+            return self._forward(step)
+        replay = self._recorder.record(lambda: self._forward(step))
+        self._graphs[form] = tensors, replay
+        return replay()
+
+
+def _form(value: object, tensors: list[Tensor], seen: dict[int, int]) -> Hashable:
+    """Also collects the tensors, each once. A part that occurs again stands as a reference to the first."""
+    if isinstance(value, list | tuple):
+        return tuple(_form(item, tensors, seen) for item in value)
+    if not (isinstance(value, Tensor) or is_dataclass(value)):
+        return value
+    if id(value) in seen:
+        return "again", seen[id(value)]
+    seen[id(value)] = len(seen)
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype
+    return type(value).__name__, *(
+        _form(getattr(value, field.name), tensors, seen) for field in fields(value)
+    )

@@ -1,0 +1,58 @@
+"""Tile sizes, fixed for each architecture so that nothing is tuned at run time.
+
+`python -m benches.compile_report --head-size 64 80 96 128 256` shows that each fits its architecture.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    arch: int  # the compute capability, as in sm90
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":
+            return cls(arch=90, multiprocessors=2)  # the interpreter, which is slow in the number of programs
+        properties = torch.cuda.get_device_properties(device)
+        return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int  # keys, or ids of the vocabulary
+    warps: int
+    stages: int
+
+
+# By architecture, then by head size rounded up to a power of two: 80 and 96 run as 128.
+# The page table's look-up takes half of the stages, so five of them load two blocks of keys ahead.
+_PREFILL = {
+    80: {64: Tile(128, 64, 8, 5), 128: Tile(128, 32, 8, 5), 256: Tile(64, 32, 8, 3)},
+    89: {64: Tile(128, 64, 8, 5), 128: Tile(128, 32, 8, 5), 256: Tile(64, 32, 8, 3)},
+    90: {64: Tile(128, 128, 8, 5), 128: Tile(128, 64, 8, 5), 256: Tile(128, 32, 8, 3)},
+    100: {64: Tile(128, 128, 8, 5), 128: Tile(128, 64, 8, 5), 256: Tile(128, 32, 8, 3)},
+}
+_DECODE = {64: Tile(16, 128, 4, 5), 128: Tile(16, 64, 4, 5), 256: Tile(16, 32, 4, 5)}
+# Exact float32 products do not use tensor cores, and their operands take more registers.
+_FLOAT32 = Tile(16, 16, 8, 1)
+
+
+def prefill_tile(gpu: Gpu, dtype: torch.dtype, block_dim: int) -> Tile:
+    # sm89 has the least shared memory, so its tiles serve the architectures that are not listed.
+    return _FLOAT32 if dtype == torch.float32 else _PREFILL.get(gpu.arch, _PREFILL[89])[max(block_dim, 64)]
+
+
+def decode_tile(dtype: torch.dtype, block_dim: int) -> Tile:
+    return _FLOAT32 if dtype == torch.float32 else _DECODE[max(block_dim, 64)]
+
+
+def head_tile(dtype: torch.dtype, generating: bool) -> tuple[Tile, int]:
+    """Also the number of hidden columns in one product."""
+    if dtype == torch.float32:
+        return Tile(16, 128, 8, 2), 16
+    return (Tile(32, 128, 4, 3), 64) if generating else (Tile(128, 128, 8, 3), 64)
