@@ -65,7 +65,7 @@ class _Compiling(TritonBackend):
         super().__init__(torch.device("meta"), dtype, head_dim, gpu)
         self.binaries: dict[str, Any] = {}
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> Any:
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int | None) -> Any:
         binary = super()._launch(kernel, grid, *arguments, **options)
         self.binaries[binary.hash] = binary
 

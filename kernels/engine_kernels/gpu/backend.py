@@ -142,8 +142,8 @@ class TritonBackend(Backend):
                 *(heads, kv_heads, head_dim, PAGE, tile.rows, tile.columns, self._block_dim),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
-                # Left alone, ptxas may spill to reach an occupancy that shared memory rules out anyway.
-                maxnreg=255,
+                # Left alone, ptxas spills in decoding to reach an occupancy that shared memory rules out.
+                maxnreg=255 if kernel is attention.decode_attention else None,
             )
 
         if len(batch.tiles):
@@ -203,7 +203,7 @@ class TritonBackend(Backend):
         )
         return best, lse, ids, target_logits
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> Any:
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int | None) -> Any:
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             return kernel[grid](*arguments, enable_fp_fusion=True, **options)
