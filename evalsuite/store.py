@@ -60,7 +60,7 @@ class RunFolder:
             manifest = {"format_version": FORMAT_VERSION}
         if conflicts := list(_merge(manifest, json.loads(json.dumps(settings)))):
             raise SuiteError(
-                f"{self.path} holds a run with other settings: {'; '.join(conflicts)}. Name another --out folder"
+                f"{self.path} holds a run with other settings: {'; '.join(conflicts)}. Name another --out"
             )
         write_atomically(
             self._manifest_file, (json.dumps(manifest, indent=1, ensure_ascii=False) + "\n").encode()

@@ -35,9 +35,7 @@ class RunProgress:
         if self._console.is_terminal:
             self._bar.stop()
         if kind is None:
-            self._console.print(
-                f"Ran {self._samples:,} samples in {_clock(time.monotonic() - self._started)}."
-            )
+            self._console.print(f"Finished in {_clock(time.monotonic() - self._started)}.")
 
     def sample_finished(self) -> None:
         self._finished += 1

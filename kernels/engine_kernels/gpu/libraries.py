@@ -5,6 +5,7 @@ Their causal masks end at the last key, except cuDNN's, which starts at the firs
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,6 +20,15 @@ from engine_kernels.gpu.tiles import Gpu
 
 Attended: TypeAlias = tuple[Tensor, Tensor]  # the output, and the log-sum-exp [tokens, heads]
 Merge: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Attended]
+
+
+@dataclass(frozen=True)
+class Call:
+    run: Run
+    scale: float
+    softcap: float | None
+    slopes: Tensor | None  # [heads]; the distance is from a token's last visible key
+    merge: Merge
 
 
 class Library(ABC):
@@ -54,18 +64,8 @@ class Library(ABC):
         return None
 
     @abstractmethod
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        run: Run,
-        scale: float,
-        softcap: float | None,
-        slopes: Tensor | None,
-        merge: Merge,
-    ) -> Attended:
-        """q, k and v are [tokens, heads, size]. ALiBi's distance is from a token's last visible key."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Attended:
+        """q, k and v are [tokens, heads, size]."""
 
 
 class FlashAttn2(Library):
@@ -73,28 +73,18 @@ class FlashAttn2(Library):
     module = "flash_attn"
     has_alibi = has_softcap = True
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        run: Run,
-        scale: float,
-        softcap: float | None,
-        slopes: Tensor | None,
-        merge: Merge,
-    ) -> Attended:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Attended:
         # Its plain causal ALiBi adds slope x key index, which shifts the log-sum-exp and loses precision
         # at long lengths. With a window, even one as wide as the keys, it uses the true distance.
-        windowed = run.shape == "window" or slopes is not None
-        bias: dict[str, Any] = {} if slopes is None else {"alibi_slopes": slopes}
+        windowed = call.run.shape == "window" or call.slopes is not None
+        bias: dict[str, Any] = {} if call.slopes is None else {"alibi_slopes": call.slopes}
         # Of its functions, only this one returns the log-sum-exp in the same way in every version.
         out, lse, *_ = import_module(str(self.module)).flash_attn_with_kvcache(
             *(q[None], k[None], v[None]),
-            softmax_scale=scale,
-            causal=run.shape != "full",
-            window_size=(run.width - 1, 0) if windowed else (-1, -1),
-            softcap=softcap or 0.0,
+            softmax_scale=call.scale,
+            causal=call.run.shape != "full",
+            window_size=(call.run.width - 1, 0) if windowed else (-1, -1),
+            softcap=call.softcap or 0.0,
             return_softmax_lse=True,
             **bias,
         )
@@ -115,21 +105,11 @@ class TorchFlash(Library):
 
     name = "PyTorch's FlashAttention"
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        run: Run,
-        scale: float,
-        softcap: float | None,
-        slopes: Tensor | None,
-        merge: Merge,
-    ) -> Attended:
-        left, right = (run.width - 1, 0) if run.shape == "window" else (None, None)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Attended:
+        left, right = (call.run.width - 1, 0) if call.run.shape == "window" else (None, None)
         out, lse, *_ = torch.ops.aten._flash_attention_forward(
-            *(q[None], k[None], v[None], None, None, len(q), len(k), 0.0, run.shape != "full", False),
-            scale=scale,
+            *(q[None], k[None], v[None], None, None, len(q), len(k), 0.0, call.run.shape != "full", False),
+            scale=call.scale,
             window_size_left=left,
             window_size_right=right,
         )
@@ -148,31 +128,21 @@ class Cudnn(Library):
     shapes = frozenset({"causal"})
     step = worthwhile_tokens = 1024
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        run: Run,
-        scale: float,
-        softcap: float | None,
-        slopes: Tensor | None,
-        merge: Merge,
-    ) -> Attended:
-        def call(q: Tensor, keys: slice, lead: int, causal: bool) -> Attended:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call) -> Attended:
+        def part(q: Tensor, keys: slice, lead: int, causal: bool) -> Attended:
             inputs = (self._padded(q, lead), self._padded(k[keys]), self._padded(v[keys]))
             out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-                *(x[None].transpose(1, 2) for x in inputs), None, True, 0.0, causal, False, scale=scale
+                *(x[None].transpose(1, 2) for x in inputs), None, True, 0.0, causal, False, scale=call.scale
             )
             rows = slice(lead, lead + len(q))
             return out[0].transpose(0, 1)[rows], lse.reshape(q.shape[1], -1).T[rows]
 
         steps, lead = divmod(len(k) - len(q), self.step)
         # Rows of zeros stand in for the tokens between the prefix and the chunk.
-        square = call(q, slice(steps * self.step, None), lead, causal=True)
+        square = part(q, slice(steps * self.step, None), lead, causal=True)
         sizes = [self.step << bit for bit in range(steps.bit_length()) if steps >> bit & 1]
-        prefix = (call(q, slice(sum(sizes[:n]), sum(sizes[: n + 1])), 0, False) for n in range(len(sizes)))
-        return reduce(lambda a, b: merge(*a, *b), prefix, square)
+        prefix = (part(q, slice(sum(sizes[:n]), sum(sizes[: n + 1])), 0, False) for n in range(len(sizes)))
+        return reduce(lambda a, b: call.merge(*a, *b), prefix, square)
 
     def _padded(self, x: Tensor, lead: int = 0) -> Tensor:
         tail = -(lead + len(x)) % self.step

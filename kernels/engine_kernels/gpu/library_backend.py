@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine_kernels.contract import PAGE, BackendUnavailable, Batch, Rows
 from engine_kernels.gpu.backend import TritonBackend, TritonBatch, prefill_requests
-from engine_kernels.gpu.libraries import Library
+from engine_kernels.gpu.libraries import Call, Library
 from engine_kernels.gpu.runs import Run, runs_of
 from engine_kernels.gpu.tiles import Gpu
 
@@ -100,7 +100,7 @@ class LibraryBackend(TritonBackend):
                 tokens = slice(run.start, run.end)
                 k, v = (_dense(pages, batch, handover, run) for pages in (keys, values))
                 out[tokens], lse[tokens] = handover.library.attend(
-                    q[tokens], k, v, run, scale, batch.softcap, slopes, self.merge
+                    q[tokens], k, v, Call(run, scale, batch.softcap, slopes, self.merge)
                 )
                 if alibi and slopes is not None:
                     # The rest of the distance is the same for all of a row's keys.
