@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from statistics import median
 from typing import Literal
 
 import torch
@@ -14,7 +15,7 @@ from benches import kernels
 from benches.hardware import now, peak
 from benches.synthetic import llama_config, random_decoder, steps
 from benches.workloads import METHODS
-from engine import Completion, Engine, Generate, InputError, LogProbs, Score
+from engine import Completion, Engine, Generate, LogProbs, Score
 from engine.model.config import ModelConfig
 from engine.model.decoder import Decoder
 from engine.runtime.graphs import CudaRecorder
@@ -53,14 +54,18 @@ class Setup:
         return Target(self.device, getattr(torch, dtype), config.heads, config.kv_heads, config.head_dim)
 
 
+def _failed(name: str, failure: Exception) -> Finding:
+    return Finding(name, "FAILED", f"{type(failure).__name__}: {str(failure)[:300]}")
+
+
 def _attempt(name: str, check: Callable[[], tuple[float | None, float]]) -> Finding:
     """`check` gives an error and its tolerance. No error means that the case does not apply."""
     try:
         error, tolerance = check()
     except Exception as failure:  # one failure must not stop the rest
-        return Finding(name, "FAILED", f"{type(failure).__name__}: {str(failure)[:300]}")
+        return _failed(name, failure)
     if error is None:
-        return Finding(name, "skipped", "it cannot express this")
+        return Finding(name, "skipped", "it does not apply")
     return Finding(
         name, "ok" if error <= tolerance else "FAILED", f"error {error:.2g}, allowed {tolerance:.2g}"
     )
@@ -109,7 +114,7 @@ def graphs(setup: Setup) -> Iterator[Finding]:
         yield Finding(name, "skipped", "it needs a GPU")
         return
     decoder = random_decoder(config, build_backend("triton", setup.target(setup.dtypes[0], config)))
-    cases = ((250, 40, "dynamic-ntk"), (700, 25, "alibi"), (3, 12, "yarn+logn"))
+    cases = ((250, 40, "dynamic-ntk"), (700, 25, "alibi"), (3, 14, "yarn+logn"))
     requests = [
         Generate(_random_ids(n, config.vocab), max_new_tokens=new, scaling=spec) for n, new, spec in cases
     ]
@@ -134,15 +139,11 @@ def against_transformers(setup: Setup) -> Iterator[Finding]:
     ids, chunk_size = (_random_ids(70, 1000), 50) if setup.tiny else (_random_ids(3000, 1000), 1300)
 
     def check(folder: str, backend: str, dtype: str) -> tuple[float | None, float]:
-        try:
-            engine = Engine(
-                folder, device=setup.device.type, backend=backend, dtype=dtype, chunk_size=chunk_size
-            )
-        except InputError:
-            # The libraries' own section says why one is missing. Triton must always run.
-            if backend in ("flash", "cudnn"):
-                return None, 0
-            raise
+        wanted = {"flash": FLASH, "cudnn": (CUDNN,)}.get(backend)
+        if wanted and all(unavailable(each, setup.target(dtype, llama_config(**_SMALL))) for each in wanted):
+            return None, 0
+        engine = Engine(folder, device=setup.device.type, backend=backend, dtype=dtype, chunk_size=chunk_size)
+        assert not engine.backend.startswith("reference"), "it fell back to the reference backend"
         results = dict(engine.run([Generate(ids, max_new_tokens=4, stop_ids=[]), Score(ids)]))
         completion, scored = results[0], results[1]
         assert isinstance(completion, Completion)
@@ -178,17 +179,17 @@ def kernel_rates(setup: Setup) -> Iterator[Finding]:
             yield Finding(name, "timed", f"{row.rate:.4g} {row.unit}, {row.share_of_peak:.0%} of peak")
 
 
-def _time_prompt(decoder: Decoder, length: int, scaling: str) -> str:
-    device, new_tokens = decoder.backend.device, 20
-    request = Generate(_random_ids(length, decoder.config.vocab), max_new_tokens=new_tokens, scaling=scaling)
+def _time_prompt(decoder: Decoder, length: int, scaling: str) -> tuple[float, float]:
+    """Seconds to the first token, and for each later one."""
+    device, recording, timed = decoder.backend.device, 8, 16
+    ids = _random_ids(length, decoder.config.vocab)
+    request = Generate(ids, max_new_tokens=1 + recording + timed, scaling=scaling)
     recorder = CudaRecorder(device) if device.type == "cuda" else None
     started = now(device)
     times = [
         now(device) for chunks, _ in steps(decoder, [request], 8192, recorder) if chunks[0].end >= length
     ]
-    # The first decode steps record the graph.
-    per_token = (times[-1] - times[3]) / (new_tokens - 4)
-    return f"first token in {times[0] - started:.2f} s, then {1000 * per_token:.1f} ms for each"
+    return times[0] - started, (times[-1] - times[recording]) / timed
 
 
 def model_times(setup: Setup) -> Iterator[Finding]:
@@ -202,9 +203,13 @@ def model_times(setup: Setup) -> Iterator[Finding]:
             name = f"{shape}, {length:,} tokens, {scaling}, {backend.describe()}"
             try:
                 _time_prompt(one_layer, length, scaling)
-                yield Finding(name, "timed", _time_prompt(decoder, length, scaling))
+                rounds = [_time_prompt(decoder, length, scaling) for _ in range(3 if length == short else 1)]
+                first, later = map(median, zip(*rounds, strict=True))
+                yield Finding(name, "timed", f"first token in {first:.3f} s, then {1000 * later:.1f} ms each")
             except torch.OutOfMemoryError:
                 yield Finding(name, "skipped", "the GPU's memory is too small")
+            except Exception as failure:
+                yield _failed(name, failure)
 
 
 SECTIONS = {

@@ -1,8 +1,7 @@
 """Replays decode steps as CUDA graphs, which saves launching a few hundred kernels for each token.
 
-A step's form is all of it but the contents of its tensors. The first step of a form runs eagerly, which
-also compiles its kernels. If the next has the same form, it is recorded. Later ones
-are copied into the recorded step's tensors.
+A step's form is all of it but the contents of its tensors. A form runs eagerly at first, which also compiles
+its kernels. If it lasts, it is recorded, and later steps are copied into the recorded step's tensors.
 """
 
 from collections.abc import Callable, Hashable
@@ -13,6 +12,9 @@ import torch
 from torch import Tensor
 
 from engine.runtime.step import Step
+
+# Recording costs several steps, which a batch that is about to change would not earn back.
+_EAGER_STEPS = 4
 
 
 class Recorder(Protocol):
@@ -49,6 +51,7 @@ class GraphedForward:
     def __init__(self, forward: Callable[[Step], Tensor], recorder: Recorder) -> None:
         self._forward, self._recorder = forward, recorder
         self._previous: Hashable = None
+        self._repeats = 0
         self._graphs: dict[Hashable, tuple[list[Tensor], Callable[[], Tensor]]] = {}
 
     def __call__(self, step: Step) -> Tensor:
@@ -59,8 +62,8 @@ class GraphedForward:
             for old, new in zip(recorded, tensors, strict=True):
                 old.copy_(new)
             return replay()
-        if form != self._previous:
-            self._previous = form
+        self._previous, self._repeats = form, self._repeats + 1 if form == self._previous else 0
+        if self._repeats < _EAGER_STEPS:
             return self._forward(step)
         replay = self._recorder.record(lambda: self._forward(step))
         self._graphs[form] = tensors, replay

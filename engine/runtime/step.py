@@ -81,7 +81,7 @@ class TableBuilder:
 
     def build(self, backend: Backend) -> Tables:
         def joined(parts: Sequence[Array]) -> Tensor:
-            return backend.upload(torch.from_numpy(np.concatenate(parts)))
+            return backend.upload(torch.from_numpy(np.concatenate(parts)).contiguous())
 
         values = self._values
         tables = max(own.freq.shape[1] for own in values)
@@ -116,6 +116,7 @@ class TableBuilder:
         maps = [identity if plan.slopes is None else key_maps(plan)[: copy + 1][-1] for plan in self._plans]
         keys = None
         if any(key_map is not identity for key_map in maps):
-            j = token_indices(0, max(chunk.end for chunk in self._chunks))
+            # Rounded up, so that the shape stays the same from step to step.
+            j = token_indices(0, -(-max(chunk.end for chunk in self._chunks) // 4096) * 4096)
             keys = torch.from_numpy(np.stack([per_token(key_map, j) for key_map in maps])).float()
         return Alibi(slopes, torch.from_numpy(query_positions.astype(np.float32)), keys)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ class _Inputs:
 
     def __init__(self, backend: Backend, heads: int, kv_heads: int, head_dim: int) -> None:
         self.backend, self.heads, self.kv_heads, self.head_dim = backend, heads, kv_heads, head_dim
+        # A GPU splits keys and ids over many programs, so its loops repeat only on long inputs.
+        self.on_gpu = backend.device.type == "cuda"
         self._generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -31,23 +34,33 @@ class _Inputs:
 
 
 def _attention(
-    x: _Inputs, window: int = 2**20, alibi: bool = False, softcap: float | None = None
+    x: _Inputs,
+    bounds: Callable[[Tensor], tuple[Tensor, Tensor]] = lambda end: (0 * end, end),
+    alibi: Literal["plain", "remapped"] | None = None,
+    softcap: float | None = None,
+    past_32_bits: bool = False,
 ) -> list[Tensor]:
-    """A decode row, a chunk after a long prefix on scattered pages, and a fresh prompt."""
-    backend, spans = x.backend, [(300, 301), (1100, 1140), (0, 20)]
-    tables = [[7, 0], [5, 4, 1, 3, 2], [6]]
-    keys, values = (backend.new_pages(8, x.kv_heads, x.head_dim).fill_(math.nan) for _ in range(2))
+    """A decode row, a chunk after a prefix, and a fresh prompt, on scattered pages."""
+    backend, decoded = x.backend, 20_000 if x.on_gpu else 300
+    spans = [(decoded, decoded + 1), (1100, 1140), (0, 20)]
+    ends = list(accumulate(-(-end // PAGE) for _, end in spans))
+    skipped = 2**31 // (PAGE * x.kv_heads * x.head_dim) if past_32_bits else 0
+    scattered = (skipped + torch.randperm(ends[-1], generator=torch.Generator().manual_seed(0))).tolist()
+    tables = [scattered[first:last] for first, last in pairwise([0, *ends])]
+    keys, values = (backend.new_pages(skipped + ends[-1], x.kv_heads, x.head_dim) for _ in range(2))
+    keys[skipped:] = values[skipped:] = math.nan
     for (_, end), table in zip(spans, tables, strict=True):
         slots = backend.upload(torch.tensor([table[j // PAGE] * PAGE + j % PAGE for j in range(end)]))
         backend.store_keys(keys, slots, x.normal(end, x.kv_heads, x.head_dim), x.rotation(end))
         backend.store_values(values, slots, x.normal(end, x.kv_heads, x.head_dim))
-    hi = torch.cat([torch.arange(*span, dtype=torch.int32) for span in spans]) + 1
+    i = torch.cat([torch.arange(*span, dtype=torch.int32) for span in spans])
     slopes = torch.linspace(0.01, 0.3, 3 * x.heads, dtype=torch.float32).view(3, -1)
+    bias = Alibi(slopes, i.float()) if alibi else None
+    if alibi == "remapped":
+        bias = Alibi(slopes, i.float() / 4, torch.arange(decoded + 1140).float().repeat(3, 1) / 4)
+    lo, hi = (bound.clamp(min=0) for bound in bounds(i + 1))
     starts = (0, *accumulate(end - start for start, end in spans))
-    bias = Alibi(slopes, hi.float() - 1) if alibi else None
-    batch = backend.prepare(
-        Rows(starts, tables, (hi - window).clamp(min=0), hi, x.heads, x.kv_heads, softcap, bias)
-    )
+    batch = backend.prepare(Rows(starts, tables, lo, hi, x.heads, x.kv_heads, softcap, bias))
     # Sharp scores make the output depend on which keys were seen.
     q = backend.rotate(2 * x.normal(len(hi), x.heads, x.head_dim), x.rotation(len(hi)))
     return list(backend.attend(q, keys, values, batch, x.head_dim**-0.5))
@@ -69,22 +82,30 @@ def _gated_activation(x: _Inputs) -> list[Tensor]:
 
 
 def _head(x: _Inputs) -> list[Tensor]:
-    weight, ids = x.normal(700, 96) / 8, x.backend.upload(torch.tensor([0, 129, 699]))
+    vocab = 70_000 if x.on_gpu else 700
+    weight, ids = x.normal(vocab, 96) / 8, x.backend.upload(torch.tensor([0, 129, vocab - 1]))
     head, hidden = x.backend.pack_head(weight), weight[ids] * 4  # each row has a clear best id
     banned = x.backend.upload(torch.full((3, 1), -1))
     return [x.backend.target_log_probs(hidden, head, ids.flip(0)), *x.backend.arg_max(hidden, head, banned)]
 
 
-CASES: dict[str, Callable[[_Inputs], list[Tensor]]] = {
+# What a backend must pass before it is used.
+_AT_START: dict[str, Callable[[_Inputs], list[Tensor]]] = {
     "causal attention": _attention,
-    "windowed attention": partial(_attention, window=30),
-    "ALiBi attention": partial(_attention, alibi=True),
-    "soft-capped attention": partial(_attention, softcap=3.0),
+    "windowed attention": partial(_attention, bounds=lambda end: (end - 30, end)),
+    "ALiBi attention": partial(_attention, alibi="plain"),
     "merge": _merge,
     "add and RMSNorm": partial(_add_norm, centered=False),
     "add and LayerNorm": partial(_add_norm, centered=True),
     "gated activation": _gated_activation,
     "LM head": _head,
+}
+CASES = _AT_START | {
+    "attention with empty rows": partial(_attention, bounds=lambda end: (0 * end, end - 30)),
+    "attention to sinks": partial(_attention, bounds=lambda end: (0 * end, end.clamp(max=4))),
+    "remapped ALiBi attention": partial(_attention, alibi="remapped"),
+    "soft-capped attention": partial(_attention, softcap=3.0),
+    "attention past 2^31 elements": partial(_attention, past_32_bits=True),
 }
 
 
@@ -95,16 +116,18 @@ def difference(case: str, backend: Backend, heads: int, kv_heads: int, head_dim:
     except BackendUnavailable:
         return None
     wanted = CASES[case](_Inputs(Backend(backend.device, backend.dtype), heads, kv_heads, head_dim))
-    errors = (
-        (a.double() - b.double()).abs() / b.double().abs().clamp(min=1)
-        for a, b in zip(found, wanted, strict=True)
-    )
-    return max(float(error.nan_to_num(nan=math.inf).max()) for error in errors)
+    return max(_largest_error(a.double(), b.double()) for a, b in zip(found, wanted, strict=True))
+
+
+def _largest_error(found: Tensor, wanted: Tensor) -> float:
+    errors = (found - wanted).abs() / wanted.abs().clamp(min=1)
+    # An empty row's log-sum-exp is -inf on both sides.
+    return float(errors.masked_fill(found == wanted, 0).nan_to_num(nan=math.inf).max())
 
 
 def fault(backend: Backend, heads: int, kv_heads: int, head_dim: int) -> str | None:
     """How the backend departs from its twin at this shape, if it does."""
-    for case in CASES:
+    for case in _AT_START:
         try:
             error = difference(case, backend, heads, kv_heads, head_dim)
         except Exception as failure:  # a library may fail in any way on a device that it does not know

@@ -31,7 +31,7 @@ class Target:
 
 
 def select_backend(name: str, target: Target) -> Backend:
-    """A backend named outright runs or raises. `auto` falls back to the reference, with a warning."""
+    """A backend named outright runs or raises. On a CPU, `auto` falls back to the reference and warns."""
     if name not in NAMES:
         raise BackendUnavailable(f"there is no backend '{name}'; choose from {', '.join(NAMES)}")
     if name == "reference":
@@ -40,8 +40,10 @@ def select_backend(name: str, target: Target) -> Backend:
         return _checked(name, target)
     if name != "auto":
         return _named_libraries(name, target)
+    if target.device.type != "cpu":
+        return _fastest_on_gpu(target)
     try:
-        return _checked("cpu", target) if target.device.type == "cpu" else _fastest_on_gpu(target)
+        return _checked("cpu", target)
     except BackendUnavailable as reason:
         log.warning("%s. Running on the reference backend, which is several times slower.", reason)
         return Backend(target.device, target.dtype)
@@ -124,6 +126,11 @@ def _named_libraries(name: str, target: Target) -> Backend:
 
 
 def _fastest_on_gpu(target: Target) -> Backend:
-    _checked("triton", target)
+    try:
+        _checked("triton", target)
+    except BackendUnavailable as reason:
+        raise BackendUnavailable(
+            f"{reason}. The reference backend would run, but far more slowly"
+        ) from reason
     usable, _ = _usable(faster_than_triton(Gpu.of(target.device)), target)
     return build_backend("auto", target, *usable)

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Engine, Generate, InputError, Score
-from engine_kernels import select
+from engine_kernels import checks, select
 from engine_kernels.contract import Rows
-from engine_kernels.gpu.libraries import Cudnn, FlashAttn3
+from engine_kernels.gpu.libraries import Cudnn, FlashAttn3, Library
 from engine_kernels.gpu.runs import runs_of
 from engine_kernels.gpu.tiles import Gpu
-from tests.support.backends import needs_stand_ins
+from tests.support.backends import make_backend, needs_stand_ins
 from tests.support.files import read_samples
 from tests.support.tiny import random_ids
 
@@ -26,6 +26,7 @@ IDS = random_ids(290)
 def calls(libraries, monkeypatch):
     monkeypatch.setattr(Cudnn, "step", 64)
     monkeypatch.setattr(Cudnn, "worthwhile_tokens", 64)
+    monkeypatch.setattr(Library, "worthwhile_tokens", 64)
     return libraries
 
 
@@ -131,6 +132,19 @@ def test_auto_drops_a_library_that_fails_the_check(checkpoint, calls, auto_on, m
     auto = Engine(checkpoint(head_dim=8 if fault == "crash" else 16), dtype="float16")
     assert auto.attention_kernels("native", 5000) == "cudnn"
     assert ("no kernel image" if fault == "crash" else "flash-attn 3 is off by") in caplog.text
+
+
+def test_on_a_gpu_auto_stops_if_triton_fails_the_check(checkpoint, calls, auto_on, monkeypatch):
+    auto_on(90)
+    monkeypatch.setattr("engine_kernels.gpu.backend.TritonBackend.rotate", lambda self, x, rotation: x)
+    with pytest.raises(InputError, match=r"off by .* reference backend would run"):
+        Engine(checkpoint(head_dim=32), dtype="float16")
+
+
+@pytest.mark.parametrize("case", checks.CASES)
+def test_the_gpu_checks_cases_pass_on_a_library(calls, case):
+    backend = make_backend("flash-attn 2", "float16", 16)
+    assert checks.difference(case, backend, 2, 1, 16) < checks.TOLERANCE[torch.float16]
 
 
 def test_the_choice_is_printed_and_recorded(evaluate, calls, tmp_path):

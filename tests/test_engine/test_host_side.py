@@ -89,13 +89,13 @@ def test_replayed_steps_give_the_eager_tokens():
     decoder, recorder = random_decoder(config, make_backend("triton", "float32", 16)), Rerunning()
     requests = [
         Generate(
-            random_ids(252), max_new_tokens=9, scaling="dynamic-ntk"
+            random_ids(249), max_new_tokens=16, scaling="dynamic-ntk"
         ),  # it takes a new page while replayed
-        Generate(random_ids(9), max_new_tokens=5, scaling="alibi"),
+        Generate(random_ids(9), max_new_tokens=9, scaling="alibi"),
     ]
 
     def outputs(recorder):
         return {job.index: job.result for _, done in steps(decoder, requests, 512, recorder) for job in done}
 
     assert outputs(recorder) == outputs(None)
-    assert (recorder.recorded, recorder.replayed) == (2, 6)
+    assert (recorder.recorded, recorder.replayed) == (2, 7)

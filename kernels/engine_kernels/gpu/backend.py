@@ -19,7 +19,6 @@ from engine_kernels.reference import Backend
 
 _MAX_HEAD_DIM = 256
 _MAX_KEY_SPLITS = 64
-_PROGRAMS_PER_MULTIPROCESSOR = 4
 _BLOCK_ELEMENTS = 4096  # for one program of a row-wise kernel
 _HEAD_GROUP = 8  # row tiles that run together
 
@@ -150,8 +149,8 @@ class TritonBackend(Backend):
             run(attention.prefill_attention, self._prefill_tile, batch.tiles, 1, out, lse)
         if count := batch.decode_count:
             # The splits do not depend on the lengths, so a recorded graph stays valid as those grow.
-            programs = _PROGRAMS_PER_MULTIPROCESSOR * self._gpu.multiprocessors
-            splits = min(cdiv(programs, len(batch.decode_tiles) * kv_heads), _MAX_KEY_SPLITS)
+            programs = tiles.resident_decode_programs(self._gpu)
+            splits = min(max(programs // (len(batch.decode_tiles) * kv_heads), 1), _MAX_KEY_SPLITS)
             parts, part_lse = (
                 lse.new_empty(count, heads, splits, head_dim),
                 lse.new_empty(count, heads, splits),

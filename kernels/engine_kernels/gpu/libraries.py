@@ -38,7 +38,7 @@ class Library(ABC):
     shapes = frozenset({"causal", "window", "full"})
     has_alibi = False
     has_softcap = False
-    worthwhile_tokens = 2  # `auto` leaves shorter chunks to Triton
+    worthwhile_tokens = 512  # `auto` leaves shorter chunks to Triton, which runs them all in one launch
 
     def unavailable(self, gpu: Gpu, dtype: torch.dtype, head_dim: int) -> str | None:
         """Why it cannot serve this model on this GPU, if it cannot."""

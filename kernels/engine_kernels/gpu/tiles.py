@@ -51,6 +51,11 @@ def decode_tile(dtype: torch.dtype, block_dim: int) -> Tile:
     return _FLOAT32 if dtype == torch.float32 else _DECODE[max(block_dim, 64)]
 
 
+def resident_decode_programs(gpu: Gpu) -> int:
+    """As many as shared memory holds, at about 72 KB each. More would leave a part-filled last wave."""
+    return {80: 2, 90: 3, 100: 3}.get(gpu.arch, 1) * gpu.multiprocessors
+
+
 def head_tile(dtype: torch.dtype, generating: bool) -> tuple[Tile, int]:
     """Also the number of hidden columns in one product."""
     if dtype == torch.float32:
