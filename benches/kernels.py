@@ -192,6 +192,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     out.print(
         f"Peak, from {best.source}: {best.tflops:.4g} TFLOP/s and {best.gigabytes_per_second:.4g} GB/s."
     )
+    if any((row.share_of_peak or 0) > 1 and row.unit == "GB/s" for row in results):
+        out.print("A rate passes the memory's peak where the data fits in a cache.")
     report = json.dumps(
         {"results": list(map(asdict, results)), "machine": title, "peak": asdict(best)}, indent=1
     )

@@ -136,7 +136,9 @@ def _csv_rows(text: str, file: File, columns: Sequence[Sequence[str]]) -> Iterat
     named = [_plain(name) for name in header if name]
     if len(set(named)) < len(named):
         raise SuiteError(f"{file}, line {header_line}: two columns have the same name")
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    # A space after each separator is padding only if the header has it too: in an output it can matter.
+    padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=padded)
     index, line = 0, header_line + 1
     try:
         for cells in reader:

@@ -103,6 +103,12 @@ def test_numbers_in_a_cell(score, cell):
     assert score("passage_count.csv", f"pred,answers\n8,{cell}").results[0]["score"] == 100
 
 
+@pytest.mark.parametrize(("header", "pred"), [("answers, pred", "x"), ("answers,pred", " x")])
+def test_a_space_after_the_separator_is_padding_if_the_header_has_it(tmp_path, header, pred):
+    (tmp_path / "a.csv").write_text(f"{header}\ny, x")
+    assert read_rows(tmp_path / "a.csv", [["pred"]])[0].text("pred") == pred
+
+
 def test_suspicious_predictions_get_warnings(score):
     warnings = score("qasper.csv", "pred,answers\n,a\n,b").err
     assert "every 'pred' is empty" in warnings
