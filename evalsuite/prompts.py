@@ -65,7 +65,7 @@ class Prompter:
             "repetition_penalty": self._options.repetition_penalty,
         }
 
-    def _budget(self, own: int, wrapped: bool = True) -> int:
+    def _budget(self, own: int, wrapped: bool) -> int:
         return (self._options.max_new_tokens or own) + ((self._options.thinking or 0) if wrapped else 0)
 
     def question(

@@ -107,7 +107,7 @@ def describe_protocol(workload: Workload) -> str:
 
 def _keyed(sample: Sample) -> Sample:
     """The manifest fixes the model and the method. The key covers what is particular to the sample."""
-    # Only the values that are set, so that a new decoding option changes no old key.
+    # Only the values that are set, so that a new option that defaults to 0 or empty changes no old key.
     task = (
         [item for item in asdict(sample.decoding).items() if item[1]]
         if isinstance(sample, Question)

@@ -18,7 +18,7 @@ _COMPARED_AT_ONCE = 8192
 
 @dataclass(frozen=True)
 class PlanValues:
-    """A plan at the tokens [start, end). These are arrays because slicing a tensor is ten times slower."""
+    """A plan at the tokens [start, end). These are arrays because slicing a tensor costs more."""
 
     start: int
     end: int

@@ -69,18 +69,18 @@ def _choose_tokens(
     }
     if not ready:
         return [], []
-    width = max(1, *(len(job.banned) for job in ready))
-    banned = torch.tensor([[*job.banned, *[-1] * (width - len(job.banned))] for job in ready])
     picked = hidden.index_select(0, backend.upload(torch.tensor(list(ready.values()))))
     if any(job.penalty != 1 for job in ready):
         return list(ready), _penalised_arg_max(decoder, picked, list(ready))
+    width = max(1, *(len(job.banned) for job in ready))
+    banned = torch.tensor([[*job.banned, *[-1] * (width - len(job.banned))] for job in ready])
     return list(ready), list(backend.arg_max(picked, decoder.head, backend.upload(banned)))
 
 
 def _penalised_arg_max(decoder: Decoder, hidden: Tensor, jobs: list[Generation]) -> list[Tensor]:
     """The penalty is rare, so it stays out of the fused kernel."""
     backend = decoder.backend
-    logits = torch.cat([backend.linear(hidden, part) for part in decoder.head], dim=1).float()
+    logits = backend.logits(hidden, decoder.head).float()
     for row, job in zip(logits, jobs, strict=True):
         seen = backend.upload(job.seen)
         row[seen] = row[seen] * torch.where(row[seen] < 0, job.penalty, 1 / job.penalty)

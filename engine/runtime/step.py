@@ -61,7 +61,9 @@ class TableBuilder:
             c.job.plan_values(plan, c.start, c.end, pairs) for c, plan in zip(chunks, plans, strict=True)
         ]
         self._bands = {
-            key: np.concatenate([own.bands.get(key, np.zeros((len(own.amp), 3))) for own in self._values])
+            key: np.concatenate(
+                [own.bands[key] if key in own.bands else np.zeros((len(own.amp), 3)) for own in self._values]
+            )
             for key in sorted({key for own in self._values for key in own.bands})
         }
 

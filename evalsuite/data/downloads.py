@@ -17,21 +17,16 @@ _GITHUB = "https://raw.githubusercontent.com"
 _TIMEOUT_SECONDS = 10
 
 
-def is_commit(revision: str) -> bool:
-    return re.fullmatch("[0-9a-f]{40}", revision) is not None
-
-
 def hub_file(dataset: str, revision: str, path: str, sha256: str | None = None) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(dataset, path, revision=revision, repo_type="dataset")
+    found_at = try_to_load_from_cache(dataset, path, revision=revision, repo_type="dataset")
     try:
-        fresh = not isinstance(cached, str)
-        file = Path(
-            hf_hub_download(dataset, path, repo_type="dataset", revision=revision) if fresh else str(cached)
-        )
+        if not isinstance(found_at, str):
+            found_at = hf_hub_download(dataset, path, repo_type="dataset", revision=revision)
     except Exception as error:  # the HTTP client's errors share no base class with the hub's
         raise download_error(f"{path} of {dataset}", error) from error
+    file = Path(found_at)
     # The cache names a large file after the sha256 that the hub lists for it.
     listed = file.resolve().name
     expected = sha256 or (listed if re.fullmatch("[0-9a-f]{64}", listed) else None)

@@ -178,15 +178,16 @@ class Backend:
             normalisers.append(logits.logsumexp(1))
         return target_logits - torch.stack(normalisers).logsumexp(0)
 
+    def logits(self, hidden: Tensor, head: list[Linear]) -> Tensor:
+        """The whole vocabulary at once, so only for the one row of each request that generates."""
+        return torch.cat([self.linear(hidden, rows) for rows in head], dim=1)
+
     def arg_max(self, hidden: Tensor, head: list[Linear], banned: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's best float32 logit, NaN if any logit is, and the lowest id that has it.
 
         `banned` [rows, any] holds the ids that a row may not choose, padded with -1.
         """
-        # With a row for each request at most, these logits are few. The last column takes the padding.
-        logits = F.pad(
-            torch.cat([self.linear(hidden, rows) for rows in head], dim=1), (0, 1), value=-math.inf
-        )
+        logits = F.pad(self.logits(hidden, head), (0, 1), value=-math.inf)  # a column for the -1s
         best, ids = logits.scatter_(1, banned % logits.shape[1], -math.inf).max(1)
         return best.float(), ids
 

@@ -31,7 +31,7 @@ def engine_logits(engine, ids, scaling="native"):
     log_probs = backend.target_log_probs
 
     def spy(hidden, head, targets):
-        rows.append(torch.cat([backend.linear(hidden, part) for part in head], dim=1).float().cpu())
+        rows.append(backend.logits(hidden, head).float().cpu())
         return log_probs(hidden, head, targets)
 
     with mock.patch.object(backend, "target_log_probs", spy):
