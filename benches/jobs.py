@@ -4,13 +4,13 @@ import argparse
 import os
 from dataclasses import replace
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 from engine import Engine, Generate
 from engine.eval.samples import SuiteModel, requests_for
 from evalsuite.options import Options, count
 from evalsuite.suites.longbench import LongBench
+from evalsuite.suites.perplexity import language_reference
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TEST_DATA = Path(
@@ -51,7 +51,7 @@ def requests_of(suite: LongBench, engine: Engine) -> list[Generate]:
 
 def document(engine: Engine, tokens: int) -> list[int]:
     """Python's language reference, repeated if need be."""
-    ids = engine.tokenizer.encode("\n".join(text for _, text in sorted(topics.items())))
+    ids = engine.tokenizer.encode(language_reference())
     return (ids * -(-tokens // len(ids)))[:tokens]
 
 

@@ -1,4 +1,7 @@
-"""Run language models on long contexts under any positional scaling. The names below are the public API."""
+"""Run language models on long contexts under any positional scaling.
+
+The names in `__all__` are the public API (docs/api.md). Every submodule but `harness` is private.
+"""
 
 import sys
 from pathlib import Path
@@ -15,16 +18,8 @@ from engine.requests import Completion, Generate, LogProbs, Score
 if TYPE_CHECKING:
     from engine.api import Engine
 
-__all__ = [
-    "Completion",
-    "Engine",
-    "Generate",
-    "InputError",
-    "LogProbs",
-    "NumericalError",
-    "ProcessLost",
-    "Score",
-]
+__all__ = ["Completion", "Engine", "Generate", "LogProbs", "Score"]
+__all__ += ["InputError", "NumericalError", "ProcessLost"]
 __all__ += ["AttentionInput", "Band", "Context", "Plan", "Vector", "load_plugin", "method"]  # for plug-ins
 
 # Lets a checkout run without being installed.

@@ -19,7 +19,7 @@ from engine.positions.scaling import Scaling
 from engine.requests import Completion, Generate, LogProbs, Score, Usage
 from engine.runtime.graphs import CudaRecorder
 from engine.runtime.hardware import choose_backend
-from engine.runtime.layout import Layout, Planner, refuse_too_long
+from engine.runtime.layout import Planner
 from engine.runtime.runner import DEFAULT_CHUNK_SIZE, Runner
 from engine.runtime.truncation import within
 
@@ -57,11 +57,8 @@ class Engine:
             raise InputError(f"the chunk size must be at least 1, not {chunk_size}")
         if tp < 1:
             raise InputError(f"tp must be at least 1, not {tp}")
-        if trained_length is not None and trained_length < 16:
-            raise InputError(f"the trained length must be at least 16, not {trained_length}")
-        self._checkpoint = checkpoint = Checkpoint(model, revision, adapter, rope_ratio)
-        config = checkpoint.config.with_window(trained_length) if trained_length else checkpoint.config
-        self._config = config = replace(config, split=Split(0, tp))
+        self._checkpoint = checkpoint = Checkpoint(model, revision, adapter, rope_ratio, trained_length)
+        self._config = config = replace(checkpoint.config, split=Split(0, tp))
         self._backend = ops = choose_backend(checkpoint, config, device, dtype, backend)
         self._tokenizer_source = None if tokenizer is None else os.fspath(tokenizer)
         self._trust_remote_code = trust_remote_code
@@ -93,12 +90,12 @@ class Engine:
     @property
     def backend(self) -> str:
         """The kernels in use, in words."""
-        ranks, graphs = self._config.split.ranks, bool(self._runner.new_recorder)
-        return (
-            self._backend.describe()
-            + ", decoding with CUDA graphs" * graphs
-            + f", on {ranks} ranks" * (ranks > 1)
-        )
+        parts = [self._backend.describe()]
+        if self._runner.new_recorder:
+            parts.append("decoding with CUDA graphs")
+        if (ranks := self._config.split.ranks) > 1:
+            parts.append(f"on {ranks} ranks")
+        return ", ".join(parts)
 
     @property
     def chunk_size(self) -> int:
@@ -125,7 +122,7 @@ class Engine:
 
     def load(self) -> Self:
         """Reads the weights now, if they are not read yet."""
-        _ = self._runner.decoder
+        self._runner.decoder()
         return self
 
     def describe(self, scaling: str) -> str:
@@ -133,7 +130,9 @@ class Engine:
         chain, own = Scaling.parse(scaling), self._config.positions.scaling
         plans = self._config.plans(chain, self.window, self.window)
         ctx = self._config.context(chain, self.window, self.window)
-        text = f"the checkpoint's {own.describe(ctx)}, then " * bool(own.links) + chain.describe(ctx)
+        text = chain.describe(ctx)
+        if own.links:
+            text = f"the checkpoint's {own.describe(ctx)}, then {text}"
         if ctx.trained_len != self.window:
             text += f", with a window of {ctx.trained_len:,}"
         untrained = ctx.rotary_dim and any(plan.slopes is not None for plan in plans)
@@ -145,17 +144,17 @@ class Engine:
         reach = chain.reach(self._config.context(chain, self.window, self.window))
         return reach if reach is None or math.isinf(reach) else round(reach)
 
-    def attention_kernels(self, scaling: str, length: int) -> str:
-        """What would prefill a prompt of `length` tokens. Raises InputError if the backend cannot."""
-        return " and ".join(sorted(self._runner.attention_kernels(scaling, self._layout(scaling, length))))
+    def check(self, length: int, scaling: str = "native", *, generates: bool = True) -> str:
+        """Raises InputError unless a request of `length` tokens, output included, can run under `scaling`.
 
-    def check(self, length: int, scaling: str = "native", *, generates: bool = True) -> None:
-        """Raises InputError unless a request of `length` tokens, output included, can run under `scaling`."""
-        layout, sliding = self._layout(scaling, length), self._config.sliding
+        Returns the attention kernels that would prefill it, in words.
+        """
+        layout = self._runner.planner().layout_at(scaling, length)
         self._runner.memory.must_run_by_layer(layout, generates, self._runner.room())
-        self._runner.attention_kernels(scaling, layout)
+        sliding = self._config.sliding
         if sliding and self._config.slides_everywhere and length > sliding.window and scaling != "native":
             log.warning("Every layer of this model sees only %d tokens, whatever the method.", sliding.window)
+        return " and ".join(sorted(self._runner.attention_kernels(scaling, layout)))
 
     def generate(
         self,
@@ -216,12 +215,6 @@ class Engine:
                 on_error(index, joined)
             else:
                 raise joined
-
-    def _layout(self, scaling: str, length: int) -> Layout:
-        refuse_too_long(length)
-        planner = self._runner.planner()
-        length = min(length, planner.cut_to(scaling) or length)
-        return planner.layout(scaling, length, length)
 
     def _pieces(self, request: Generate | Score, planner: Planner) -> tuple[list[Generate | Score], int]:
         if isinstance(request.tokens, str):

@@ -3,6 +3,8 @@
 import sys
 from importlib import import_module
 
+from evalsuite import __version__
+
 _VERBS = {
     "eval": "run models under positional methods, and score them",
     "report": "compare runs: intervals, paired tests, tables and figures",
@@ -28,8 +30,12 @@ def main() -> int:
         return int(import_module(f"engine.{_OF_THE_ENGINE[verb]}").main(arguments, prog=f"longscore {verb}"))
     if verb in _VERBS:
         return int(import_module("evalsuite.cli").main([verb, *arguments], prog="longscore"))
+    if verb == "--version":
+        print(f"longscore {__version__}")
+        return 0
     verbs = "".join(f"  {name:<15}{job}\n" for name, job in _VERBS.items())
-    usage = f"usage: longscore VERB [flags]\n\n{verbs}\n`longscore VERB --help` lists a verb's flags."
+    hint = "`longscore VERB --help` lists a verb's flags."
+    usage = f"usage: longscore VERB [flags]\n       longscore --version\n\n{verbs}\n{hint}"
     if verb in ("-h", "--help"):
         print(usage)
         return 0

@@ -48,14 +48,11 @@ def _export(flags: argparse.Namespace) -> None:
     from engine.model.hub import read_json
     from engine.model.rope_export import express, written
 
-    checkpoint = Checkpoint(flags.model, flags.revision)
-    config = (
-        checkpoint.config.with_window(flags.trained_length) if flags.trained_length else checkpoint.config
-    )
+    checkpoint = Checkpoint(flags.model, flags.revision, trained_length=flags.trained_length)
     try:
         if not checkpoint.family.in_transformers:
             raise InputError(f"transformers has no {checkpoint.model_type} model")
-        rope = express(config, checkpoint.model_type, scaling)
+        rope = express(checkpoint.config, checkpoint.model_type, scaling)
         if rope.not_in_vllm and not flags.transformers_only:
             raise InputError(f"{rope.not_in_vllm}. Pass --transformers-only to write it for transformers")
     except InputError as error:

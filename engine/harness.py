@@ -19,7 +19,7 @@ try:
     # The harness lists its own models only if it finds none registered, so they must come first.
     import lm_eval.models  # noqa: F401
 except ModuleNotFoundError as error:
-    error.add_note("Install lm-evaluation-harness with `pip install 'longscore[harness]'`.")
+    error.add_note("Install lm-evaluation-harness with `pip install lm-eval`.")
     if __name__ != "__main__":
         raise
     print(f"error: {error}.", *error.__notes__, file=sys.stderr)

@@ -17,7 +17,7 @@ from evalsuite.report.command import add_report_flags, run_report
 from evalsuite.results import describe_missing, group_by
 from evalsuite.samples import Record
 from evalsuite.store import RunFolder
-from evalsuite.suites import SUITES, open_suite
+from evalsuite.suites import SUITES, open_suite, suite_of_run
 from evalsuite.suites.base import Benchmark, Suite
 from evalsuite.terminal import Parser, run_command
 
@@ -81,8 +81,7 @@ def _read_run(flags: argparse.Namespace) -> tuple[Suite, list[Record], dict[str,
     manifest, options = folder.manifest(), Options.from_flags(flags)
     if flags.suite and flags.suite.lower() != manifest["suite"]:
         raise SuiteError(f"{flags.folder} is a run of {manifest['suite']}, not {flags.suite}")
-    as_run = {name: value for name, value in manifest["scoring"].items() if name not in options.given()}
-    suite = open_suite(manifest["suite"], replace(options, **as_run))
+    suite = suite_of_run(manifest, options)
     records = [r for r in folder.planned_records() if not options.tasks or r.task in suite.tasks]
     if not records:
         raise SuiteError(f"{flags.folder} holds no samples of those tasks")
@@ -102,7 +101,7 @@ def _read_run(flags: argparse.Namespace) -> tuple[Suite, list[Record], dict[str,
 
 
 def _score(flags: argparse.Namespace) -> None:
-    from evalsuite.output import report
+    from evalsuite.output import print_results
 
     if RunFolder(flags.folder).exists:
         suite, records, manifest = _read_run(flags)
@@ -119,7 +118,7 @@ def _score(flags: argparse.Namespace) -> None:
     records = [record for record in records if record.length in suite.lengths or not suite.lengths]
     if not records:
         raise SuiteError(f"{flags.folder} has no samples at those lengths")
-    results = report(suite, [suite.scored(record) for record in records], manifest, flags.json)
+    results = print_results(suite, [suite.scored(record) for record in records], manifest, flags.json)
     if flags.json:
         print(json.dumps(results, indent=1))
 

@@ -12,9 +12,7 @@ def load_embedder(name: str) -> Any:
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError as error:
-        raise SuiteError(
-            f"the embedder {name} needs an extra: pip install '.[embed]' in the clone"
-        ) from error
+        raise SuiteError(f"the embedder {name} needs a library: pip install sentence-transformers") from error
     try:
         return SentenceTransformer(name)
     except Exception as error:  # the hub's errors and the library's share no base class

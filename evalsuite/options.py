@@ -148,10 +148,11 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--answer-field", metavar="NAME", help="the field with the answers (default: answers, or answer)")
 
 
-def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+def add_scoring_flags(parser: argparse.ArgumentParser, normalises: bool = True) -> None:
     add = parser.add_argument_group("scoring").add_argument
     add("--code-sim", choices=["difflib", "levenshtein"], help="edit similarity for code (default: difflib)")
     add("--rouge", choices=["official", "rouge-score"], help="LongBench's ROUGE-L (default), or Google's")
     add("--embedder", metavar="ID_OR_DIR", help="the model that scores LongBench Pro's summaries")
-    add("--reference", metavar="DIR", help="normalise M4LE against this run's scores at 1k")
+    if normalises:
+        add("--reference", metavar="DIR", help="normalise M4LE against this run's scores at 1k")
     add("--metric", metavar="NAME", help="for the custom suite: exact, contains, f1, rouge-l and others")

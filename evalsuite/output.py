@@ -23,7 +23,7 @@ _SHARE_PHRASES = {
 }
 
 
-def report(
+def print_results(
     suite: Suite, records: Sequence[Record], manifest: Mapping[str, Any], as_json: bool
 ) -> dict[str, Any]:
     """Prints the tables, to stderr if `as_json`, and returns the object for --json."""

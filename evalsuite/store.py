@@ -11,6 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from evalsuite import __version__
 from evalsuite.data.files import parse_json, read_text, write_atomically
 from evalsuite.errors import SuiteError
 from evalsuite.samples import NOT_RUN, Arm, Length, Record
@@ -81,13 +82,27 @@ class RunFolder:
                     f"{self.path} holds a run with other settings: {'; '.join(conflicts)}. Name another --out"
                 )
 
-    def declare(self, settings: Mapping[str, Any], arms: Sequence[Arm], sources: Sequence[Source]) -> None:
-        """Binds the folder to the settings, and says which samples are to come.
+    def declare(
+        self,
+        settings: Mapping[str, Any],
+        arms: Sequence[Arm],
+        sources: Sequence[Source],
+        models: Sequence[str] = (),
+    ) -> None:
+        """Binds the folder to the settings, and says which samples are to come, and which other `models`.
 
         Shared file systems lock badly. So each process first writes its declaration and then reads the
         others': of two that disagree, at least one sees the other, and withdraws.
         """
-        content = json.dumps({"settings": settings, "arms": arms, "samples": sources}).encode()
+        content = json.dumps(
+            {
+                "longscore": __version__,
+                "settings": settings,
+                "models": models,
+                "arms": arms,
+                "samples": sources,
+            }
+        ).encode()
         file = self.path / "declared" / f"{hashlib.sha256(content).hexdigest()[:16]}.json"
         if is_new := not file.exists():
             write_atomically(file, content)
@@ -126,10 +141,12 @@ class RunFolder:
             Record(**arm._asdict(), task=task, length=length, id=id, error=NOT_RUN)
             for arm, (task, length, id) in self.missing(records)
         ]
+        begun = self.manifest()["models"]
+        announced = (model for each in self._declarations().values() for model in each.get("models", ()))
+        if absent := [model for model in dict.fromkeys(announced) if model not in begun]:
+            log.warning("%s lacks %s, which its command had not reached.", self.path, ", ".join(absent))
         named = (
-            (model, method)
-            for model, settings in self.manifest()["models"].items()
-            for method in settings.get("methods", ())
+            (model, method) for model, settings in begun.items() for method in settings.get("methods", ())
         )
         places = {name: place for place, name in enumerate(named)}
         return sorted(records, key=lambda record: places.get((record.model, record.scaling), len(places)))
@@ -189,6 +206,7 @@ def merge_settings(stored: dict[str, Any], new: Mapping[str, Any]) -> list[str]:
         known = stored.setdefault(name, value)
         if isinstance(known, dict) and isinstance(value, dict):
             conflicts += merge_settings(known, value)
-        elif known != value:
+        # Beside its hash, a text's path says only where it lay.
+        elif known != value and not (name == "text" and "text_hash" in new):
             conflicts.append(f"{name} was {json.dumps(known)} and is now {json.dumps(value)}")
     return conflicts

@@ -1,10 +1,12 @@
 """`python -m engine.check`. It exits 1 if a check fails."""
 
+import argparse
 from collections.abc import Sequence
 
 from engine.errors import InputError, NumericalError, ProcessLost
 from engine.flags import add_engine_flags, add_plugin_flag, load_plugins
 from engine.positions.scaling import Scaling
+from evalsuite.options import flag
 from evalsuite.terminal import Parser, run_command
 
 
@@ -34,6 +36,18 @@ def _passes(arguments: Sequence[str] | None, prog: str) -> bool:
         raise InputError("--adapter needs --model")
     plugged_in = load_plugins(arguments)
     if chains := [Scaling.parse(spec) for spec in flags.scaling or plugged_in]:
+        of_the_model = ("revision", "rope_ratio") if flags.model else ()
+        _refuse_all_but(
+            flags,
+            "a method",
+            "plugin",
+            "scaling",
+            "model",
+            "trained_length",
+            "device",
+            "backend",
+            *of_the_model,
+        )
         from engine.check.method import check_methods
 
         return check_methods(chains, flags)
@@ -41,6 +55,13 @@ def _passes(arguments: Sequence[str] | None, prog: str) -> bool:
         from engine.check.model import check_model
 
         return check_model(flags)
+    _refuse_all_but(flags, "the backends", "dtype", "device", "backend")
     from engine.check.backends import check_backends
 
     return check_backends(flags)
+
+
+def _refuse_all_but(flags: argparse.Namespace, subject: str, *used: str) -> None:
+    for name, value in vars(flags).items():
+        if value is not None and name not in used:
+            raise InputError(f"{flag(name)} has no effect on a check of {subject}")

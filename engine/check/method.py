@@ -1,46 +1,19 @@
-"""The five tests that every method inherits, on a small decoder with random weights."""
+"""`check --plugin`: picks a small model that suits each method, and prints how it does in the five tests."""
 
 import argparse
-import random
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-import numpy as np
 import torch
 
-from engine.check.dense import dense_attention
-from engine.errors import InputError, NumericalError
-from engine.model import attention
+from engine.check.conformance import Conformance, applies_at, small_model
+from engine.errors import InputError
 from engine.model.checkpoint import Checkpoint
-from engine.model.config import ModelConfig, Positions
-from engine.model.weights import random_decoder
-from engine.positions.registry import evaluate_formula
-from engine.positions.rows import bounds, token_indices
-from engine.positions.scaling import Link, Scaling
-from engine.requests import LogProbs, Score
-from engine.runtime.cache import new_cache
-from engine.runtime.hardware import choose_device
-from engine.runtime.jobs import Job
-from engine.runtime.layout import Planner
-from engine.runtime.runner import Runner
-from engine.runtime.scheduler import Chunk
-from engine.runtime.sharing import Savings
-from engine.runtime.step import build_tables, token_slots
-from engine_kernels.contract import BackendUnavailable
-from engine_kernels.reference import Backend
-from engine_kernels.select import Target, select_backend
+from engine.model.config import ModelConfig
+from engine.positions.scaling import Scaling
+from engine.runtime.hardware import backend_for, choose_device
 
-_WINDOW, _LONGEST = 384, 9000  # the window holds a whole page, so that prompts inside it can share one
-_PRIME, _WHOLE = 61, 2**20
-_TOLERANCE = 1e-3
-_ALONE = Savings(prefix_reuse=False, shared_results=False)
-_SMALL: dict[str, Any] = {"vocab": 256, "hidden": 48, "mlp_hidden": 48, "norm_eps": 1e-5, "tied": False}
-_NATIVE = Scaling.parse("native")
-
-
-class Failure(Exception):
-    """Its message is for the method's author."""
+_WINDOW = 384  # holds a whole page, so that prompts inside it can share one
 
 
 def check_methods(chains: Sequence[Scaling], flags: argparse.Namespace) -> bool:
@@ -49,17 +22,8 @@ def check_methods(chains: Sequence[Scaling], flags: argparse.Namespace) -> bool:
         if unplanned := {"native", "none", "truncate"} & {link.name for link in chain.links}:
             raise InputError(f"{unplanned.pop()} adds nothing to a plan, so there is nothing to check")
         config = _model_for(chain, flags)
-        target = Target(
-            choose_device(flags.device or "auto"),
-            torch.float32,
-            config.heads,
-            config.kv_heads,
-            config.head_dim,
-        )
-        try:
-            backend = select_backend(flags.backend or "auto", target)
-        except BackendUnavailable as error:
-            raise InputError(str(error)) from error
+        device = choose_device(flags.device or "auto")
+        backend = backend_for(config, device, torch.float32, flags.backend or "auto")
         kind = f"{config.positions.rotary_dim // 2} rotary pairs" if config.positions.rotary_dim else "ALiBi"
         print(
             f"{chain}: {config.layers} random layers, {config.heads} heads on {config.kv_heads}, {kind}, "
@@ -75,222 +39,9 @@ def _model_for(chain: Scaling, flags: argparse.Namespace) -> ModelConfig:
     window = flags.trained_length or _WINDOW
     if flags.model:
         real = Checkpoint(flags.model, flags.revision, rope_ratio=flags.rope_ratio).config
-        shape = {key: getattr(real, key) for key in ("layers", "heads", "kv_heads", "head_dim")}
-        return ModelConfig(
-            **_SMALL, **shape, positions=Positions(window, real.positions.rotary_dim, real.positions.base)
+        small = small_model(window, real.positions.rotary_dim, real.positions.base)
+        return replace(
+            small, layers=real.layers, heads=real.heads, kv_heads=real.kv_heads, head_dim=real.head_dim
         )
     rotary, alibi = (small_model(window, rotary_dim) for rotary_dim in (24, 0))
-    return alibi if not _applies_at(chain, rotary, window) and _applies_at(chain, alibi, window) else rotary
-
-
-def small_model(window: int, rotary_dim: int) -> ModelConfig:
-    return ModelConfig(
-        **_SMALL, layers=3, heads=6, kv_heads=2, head_dim=32, positions=Positions(window, rotary_dim)
-    )
-
-
-class Conformance:
-    def __init__(self, chain: Scaling, config: ModelConfig, backend: Backend) -> None:
-        self._chain, self._config, self._backend = chain, config, backend
-        self._window = config.positions.window
-        self._decoder = random_decoder(config, backend)
-        self._ids = random.Random(0).choices(range(config.vocab), k=2 * max(_LONGEST, self._window) + 64)
-
-    def findings(self) -> Iterator[tuple[str, bool]]:
-        tests: dict[str, Callable[[], str]] = {
-            "equals the formula in float64": self.equals_formula,
-            "is unchanged by chunks, company and order": self.ignores_batching,
-            "gives the same from a warm cache": self.warm_equals_cold,
-            "has parameters that act": self.parameters_act,
-            "holds on both sides of each boundary": self.holds_at_boundaries,
-        }
-        for claim, test in tests.items():
-            try:
-                yield f"{claim} ({test()})", True
-            except (Failure, NumericalError) as failure:
-                yield f"{claim}: {failure}", False
-            except InputError as refusal:  # every other test would meet it too
-                yield f"can be run: {refusal}", False
-                return
-
-    @cached_property
-    def boundaries(self) -> list[int]:
-        """The window, and the first query of each band."""
-        probed, found = 2 * self._window, {self._window}
-        # A method that is fitted to the length may refuse a far longer one.
-        for length in (probed, max(_LONGEST, probed)):
-            if length == probed or _applies_at(self._chain, self._config, length):
-                for plan in self._config.plans(self._chain, length, length):
-                    edges = bounds(plan, token_indices(0, length))
-                    firsts = (np.argmax(each) for lo, hi in edges for each in (lo < hi, lo > 0))
-                    found |= {int(first) for first in firsts if first > 1}
-        return sorted(found)
-
-    @cached_property
-    def _length(self) -> int:
-        return max(2 * self._window, self.boundaries[-1] + self._window) + 37
-
-    def equals_formula(self) -> str:
-        cases = [(self._length, self._length), (self._window - 9, self._window + 9)]
-        return f"within {max(self._dense_error(*case) for case in cases):.0e}, up to {self._length:,} tokens"
-
-    def holds_at_boundaries(self) -> str:
-        for length in (edge + side for edge in self.boundaries for side in (-1, 0, 1, 2)):
-            self._dense_error(length, length)
-        return ", ".join(f"{edge:,}" for edge in self.boundaries)
-
-    def ignores_batching(self) -> str:
-        ids, window, spec = self._ids, self._window, str(self._chain)
-        requests = [
-            Score(ids[1 : 1 + window + 9], context_len=window - 9, scaling=spec),
-            Score(ids[: self._length], scaling=spec),
-            Score(ids[2 : window // 2], scaling=spec),
-        ]
-        alone = [self._scores([request])[0] for request in requests]
-        company = [*requests, Score(ids[3:99])]
-        runs = {
-            "in chunks of 1": self._scores(requests[:1], 1),
-            f"in chunks of {_PRIME}": self._scores(company, _PRIME),
-            "in one step with others": self._scores(company),
-            "in the opposite order": self._scores(company[::-1])[::-1],
-        }
-        advice = "A plan must depend on i and ctx alone: keep no state, and draw no random numbers"
-        return f"within {max(_compare(found, alone, how, advice) for how, found in runs.items()):.0e}"
-
-    def warm_equals_cold(self) -> str:
-        ends = (self._window - 40, self._window - 20, self._window + 40, self._length, self._length)
-        requests = [
-            Score([*self._ids[:end], place, *self._ids[:7]], context_len=end, scaling=str(self._chain))
-            for place, end in enumerate(ends)
-        ]
-        cold, warm = (self._scores(requests, savings=savings) for savings in (_ALONE, Savings()))
-        advice = "A query's output must depend only on the plan's rows and the keys up to its own"
-        return f"within {_compare(warm, cold, 'after a prompt with the same start', advice):.0e}"
-
-    def parameters_act(self) -> str:
-        baseline, notes = self._outputs(_NATIVE), []
-        for place, link in enumerate(self._chain.links):
-            if neutral := self._neutral(link):
-                advice = "Its neutral= settings should give the model's own plan"
-                _compare(self._outputs(Scaling((neutral,))), baseline, f"under {neutral}", advice)
-                notes.append(f"{neutral} is the baseline")
-            # Where the defaults are neutral, one parameter may act only once another has moved.
-            starts = [
-                self._chain,
-                *(each for key in link.method.parameters for each in self._moved(self._chain, place, key)),
-            ]
-            start = next((each for each in starts if self._differ(each, baseline)), None)
-            if start is None:
-                raise Failure(
-                    f"{link} changes nothing up to {self._length:,} tokens. Does it return the new plan?"
-                )
-            outputs = self._outputs(start)
-            for key in link.method.parameters:
-                moved = self._moved(start, place, key)
-                if moved and not any(self._differ(each, outputs) for each in moved):
-                    raise Failure(f"{key} changes nothing, as in {moved[0]}. Is it used?")
-        return "; ".join(notes) or "no neutral settings are declared"
-
-    def _neutral(self, link: Link) -> Link | None:
-        if link.method.neutral is None:
-            return None
-        ctx, parameters = self._config.context(_NATIVE, self._length, self._length), link.method.parameters
-        formulas = link.method.neutral.items()
-        required = tuple((key, value) for key, value in link.settings if parameters[key].required)
-        return Link(link.name, required).updated(
-            {key: parameters[key].kind(evaluate_formula(text, ctx, {})) for key, text in formulas}
-        )
-
-    def _moved(self, chain: Scaling, place: int, key: str) -> list[Scaling]:
-        """The chain with other values of one parameter, where the method takes them."""
-        link = chain.links[place]
-        value = dict(link.resolved(self._config.context(chain, self._length, self._length)).settings).get(key)
-        if not isinstance(value, int | float):
-            return []
-        others = (
-            [not value]
-            if isinstance(value, bool)
-            else [2 * value, value / 2, value + 1, 16 * value, value / 16]
-        )
-        links = (link.updated({key: type(value)(other)}) for other in others if type(value)(other) != value)
-        chains = (Scaling((*chain.links[:place], each, *chain.links[place + 1 :])) for each in links)
-        return [each for each in chains if _applies_at(each, self._config, self._length)]
-
-    def _outputs(self, chain: Scaling) -> list[np.ndarray]:
-        return self._scores(
-            [Score(self._ids[:n], scaling=str(chain)) for n in (self._window // 2, self._length)]
-        )
-
-    def _differ(self, chain: Scaling, outputs: Sequence[np.ndarray]) -> bool:
-        return any(abs(a - b).max() > 1e-5 for a, b in zip(self._outputs(chain), outputs, strict=True))
-
-    def _scores(
-        self, requests: Sequence[Score], chunk_size: int = _WHOLE, savings: Savings = _ALONE
-    ) -> list[np.ndarray]:
-        runner = Runner(self._config, self._backend, lambda: self._decoder, chunk_size, savings=savings)
-        found = {}
-        for job, _ in runner.run(runner.jobs(requests)):
-            if not isinstance(job.result, LogProbs):
-                raise NumericalError(f"under {job.scaling} the output is not finite")
-            found[job.index] = np.array(job.result.values)
-        return [found[index] for index in range(len(requests))]
-
-    def _dense_error(self, prompt_len: int, length: int) -> float:
-        config, ops = self._config, self._backend
-        job = Job(
-            0, (), str(self._chain), Planner(config, _WHOLE).layout(str(self._chain), prompt_len, length)
-        )
-        job.held, generator = list(range(job.layout.peak_pages)), torch.Generator().manual_seed(0)
-        q, k, v = (
-            torch.randn(length, n, config.head_dim, generator=generator)
-            for n in (config.heads, *[config.kv_heads] * 2)
-        )
-        near_edges = {edge + side for edge in (1, length - 2, *self.boundaries) for side in (-1, 0, 1)}
-        rows = torch.tensor(
-            sorted({row for row in near_edges if 0 <= row < length} | set(range(0, length, 23)))
-        )
-        chunks, worst = [Chunk(job, 0, length)], 0.0
-        for plan in job.layout.distinct_plans:
-            layer = list(map(id, job.layout.plans)).index(id(plan))
-            [pages] = new_cache(config, ops, len(job.held), job.layout.key_copies, layers=1)
-            tables = build_tables(chunks, [plan], config, ops)
-            attention.store(ops, ops.upload(k), ops.upload(v), token_slots(chunks, ops), tables, pages)
-            found = attention.attend(ops, ops.upload(q), tables, pages, config.scale).cpu()[rows]
-            # As the author wrote it, before the engine drops what is needless.
-            written = config.layer_plan(self._chain, prompt_len, length, layer)
-            errors = (
-                (found - dense_attention(written, q, k, v, rows, config.scale))
-                .abs()
-                .amax(-1)
-                .nan_to_num(np.inf)
-            )
-            if (worst := max(worst, float(errors.max()))) > _TOLERANCE:
-                row, head = (errors > _TOLERANCE).nonzero()[0].tolist()
-                advice = _OWN_ATTENTION_ADVICE if plan.attend else "A plan must depend on i and ctx alone"
-                raise Failure(
-                    f"of {length:,} tokens, query {rows[row]} is off by {errors[row, head]:.2g} "
-                    f"in head {head} of layer {layer}. {advice}"
-                )
-        return worst
-
-
-_OWN_ATTENTION_ADVICE = (
-    "Its output changes with the other queries and the later keys in the call: add x.bias, which holds the "
-    "causal mask, before choosing or weighing keys, and reduce over no other query"
-)
-
-
-def _applies_at(chain: Scaling, config: ModelConfig, length: int) -> bool:
-    try:
-        config.plans(Scaling.parse(str(chain)), length, length)
-    except InputError:
-        return False
-    return True
-
-
-def _compare(found: Sequence[np.ndarray], wanted: Sequence[np.ndarray], how: str, advice: str) -> float:
-    errors = [abs(a - b) for a, b in zip(found, wanted, strict=False)]
-    for own in errors:
-        if own.max() > _TOLERANCE:
-            raise Failure(f"{how}, a log-probability moves by {own.max():.2g}. {advice}")
-    return float(max(own.max() for own in errors))
+    return alibi if not applies_at(chain, rotary, window) and applies_at(chain, alibi, window) else rotary

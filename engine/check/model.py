@@ -14,6 +14,7 @@ from engine.errors import InputError
 from engine.flags import engine_settings
 from engine.model.checkpoint import Checkpoint
 from engine.model.config import ModelConfig
+from evalsuite.errors import first_line
 
 _SHORT, _PAST, _NEW_TOKENS = 128, 256, 16
 _ROWS = 512  # positions compared in each stretch, since transformers keeps a row of logits for each
@@ -117,7 +118,7 @@ def _compare_ids(engine: Engine, text: str, own_code: bool) -> _Finding:
     try:
         theirs = AutoTokenizer.from_pretrained(engine.tokenizer.folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        return _Finding("token ids", f"AutoTokenizer cannot load it: {_first_line(error)}", None)
+        return _Finding("token ids", f"AutoTokenizer cannot load it: {first_line(error)}", None)
     pairs = list(zip_longest(engine.tokenizer.encode(text), theirs.encode(text, verbose=False)))
     for index, (our, their) in enumerate(pairs):
         if our != their:
@@ -146,7 +147,7 @@ def _load_oracle(checkpoint: Checkpoint, length: int, device: torch.device) -> A
     except InputError:
         raise
     except Exception as error:  # a config that it does not know can fail in any way
-        raise InputError(f"transformers cannot load {checkpoint.name}: {_first_line(error)}") from error
+        raise InputError(f"transformers cannot load {checkpoint.name}: {first_line(error)}") from error
 
 
 def _with_adapter(model: Any, checkpoint: Checkpoint) -> Any:
@@ -197,7 +198,3 @@ def _compare_scores(
         close = each.mean() <= tolerances[0] and each.max() <= tolerances[1]
         findings.append(_Finding(subject, text, bool(close)))
     return findings
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]

@@ -5,7 +5,9 @@ It reads config.json and nothing else, and uses the arithmetic by which a run pl
 
 import json
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,15 +21,13 @@ from engine.runtime.layout import Layout, Planner
 from engine.runtime.memory import USABLE_SHARE, MemoryPlanner, gibibytes
 from engine.runtime.runner import DEFAULT_CHUNK_SIZE
 from engine_kernels.reference import Backend
+from evalsuite.suites.base import Suite
 from evalsuite.terminal import console
-
-_WORK = {"generation": False, "perplexity": True}  # and whether it can run layer by layer
 
 
 def plan_for_card(sweep: Sweep) -> None:
     flags = sweep.flags
-    lengths = sorted({length for contexts in sweep.suites for length in contexts[0].lengths})
-    rows = [row for subject in sweep.subjects for row in _rows(subject, lengths, flags.card)]
+    rows = [row for subject in sweep.subjects for row in _rows(subject, sweep.suites_of(subject), flags.card)]
     table = Table("model", "dtype", "method", "work", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in ("tokens", "weights", "cache and work", "fits", "smallest --tp"):
         table.add_column(name, justify="right")
@@ -49,51 +49,28 @@ def plan_for_card(sweep: Sweep) -> None:
         print(json.dumps({"card_bytes": flags.card, "plan": rows}, indent=1))
 
 
-def _rows(subject: Subject, lengths: list[int], card: int) -> list[dict[str, Any]]:
+def _rows(subject: Subject, suites: Sequence[Suite], card: int) -> Iterator[dict[str, Any]]:
     settings = subject.settings
-    checkpoint = Checkpoint(
-        settings["model"], settings.get("revision"), rope_ratio=settings.get("rope_ratio")
-    )
+    # An adapter is merged into the weights, and takes no room of its own.
+    of_the_config = {key: settings.get(key) for key in ("revision", "rope_ratio", "trained_length")}
+    checkpoint = Checkpoint(settings["model"], **of_the_config)
     config = checkpoint.config
-    config = config.with_window(settings["trained_length"]) if "trained_length" in settings else config
     dtype = checkpoint.stored_dtype if settings.get("dtype", "auto") == "auto" else settings["dtype"]
     dtype = dtype if dtype in ("bfloat16", "float16") else "float32"
     backend = Backend(torch.device("meta"), getattr(torch, dtype))
     chunk_size = settings.get("chunk_size", DEFAULT_CHUNK_SIZE["cuda"])
-    planner, rows = Planner(config, chunk_size), []
+    planner = Planner(config, chunk_size)
 
-    def memory(ranks: int) -> MemoryPlanner:
-        return MemoryPlanner(replace(config, split=Split(0, ranks)), backend, chunk_size)
+    def fit(layout: Layout, work: str, ranks: int) -> dict[str, Any]:
+        memory = MemoryPlanner(replace(config, split=Split(0, ranks)), backend, chunk_size)
+        room = card * USABLE_SHARE - memory.weight_bytes
+        by_layer, needed = memory.way_to_run(layout, work == "generation", room)
+        sizes = {"weight_bytes": memory.weight_bytes, "working_bytes": needed}
+        return sizes | {"by_layer": by_layer, "fits": needed <= room}
 
-    for method in subject.methods:
-        for length in lengths or [config.positions.window]:
-            tokens = min(length, planner.cut_to(method) or length)
-            layout = planner.layout(method, tokens, tokens)
-            for work, may_go_by_layer in _WORK.items():
-                fitting = (
-                    n
-                    for n in divisors(config.heads)
-                    if _fit(memory(n), layout, may_go_by_layer, card)["fits"]
-                )
-                labels = {
-                    "model": subject.name,
-                    "dtype": dtype,
-                    "scaling": method,
-                    "work": work,
-                    "length": length,
-                }
-                asked = _fit(memory(settings.get("tp", 1)), layout, may_go_by_layer, card)
-                rows.append(labels | asked | {"smallest_tp": next(fitting, None)})
-    return rows
-
-
-def _fit(memory: MemoryPlanner, layout: Layout, may_go_by_layer: bool, card: int) -> dict[str, Any]:
-    room = card * USABLE_SHARE - memory.weight_bytes
-    by_layer = may_go_by_layer and memory.needed_bytes(layout, by_layer=False) > room
-    needed = memory.needed_bytes(layout, by_layer)
-    return {
-        "weight_bytes": memory.weight_bytes,
-        "working_bytes": needed,
-        "by_layer": by_layer,
-        "fits": needed <= room,
-    }
+    lengths = sorted({length for suite in suites for length in suite.lengths}) or [config.positions.window]
+    for method, length, work in product(subject.methods, lengths, ("generation", "perplexity")):
+        layout = planner.layout_at(method, length)
+        smallest = next((ranks for ranks in divisors(config.heads) if fit(layout, work, ranks)["fits"]), None)
+        labels = {"model": subject.name, "dtype": dtype, "scaling": method, "work": work, "length": length}
+        yield labels | fit(layout, work, settings.get("tp", 1)) | {"smallest_tp": smallest}

@@ -22,7 +22,7 @@ class SweepEngine(Engine):
 
     def __exit__(self, *_: object) -> None:
         """Frees the weights for the next model."""
-        vars(self._runner).pop("decoder", None)
+        self._runner.loaded = None
         gc.collect()
 
     def twins(self, methods: Sequence[str], lengths: Sequence[tuple[int, int]]) -> list[tuple[str, str]]:

@@ -8,7 +8,8 @@ from rich import box
 from rich.table import Table
 
 from engine.eval.engines import SweepEngine
-from engine.eval.model_run import ModelRun, describe_protocol
+from engine.eval.header import describe_protocol
+from engine.eval.model_run import ModelRun
 from engine.eval.progress import clock
 from engine.eval.run import suite_runs
 from engine.eval.samples import SuiteModel, requests_for
@@ -26,7 +27,7 @@ def show_prompts(sweep: Sweep) -> None:
         engine = SweepEngine(subject, dtype="float32", backend="reference")
         print(f"model: {subject.name}, window {engine.window:,} tokens")
         print(*(f"scaling: {engine.describe(method)}" for method in subject.methods), sep="\n")
-        for suite in filter(subject.runs, (suite for contexts in sweep.suites for suite in contexts)):
+        for suite in sweep.suites_of(subject):
             workload = suite.build(SuiteModel(engine, subject.methods, preview=True))
             print(f"protocol: {describe_protocol(workload)}")
             for sample in workload.samples:
@@ -58,7 +59,7 @@ def dry_run(sweep: Sweep) -> None:
             for suite in filter(subject.runs, run.contexts):
                 part = ModelRun(subject, engine, suite, run.folder, sweep.flags.shard, preview=True)
                 part.check_folder()
-                rows += [{"suite": suite.name} | row for row in _rows(part, engine)]
+                rows += [{"suite": suite.name} | row for row in _rows(part)]
     total = {key: sum(row[key] for row in rows) for key in (*_COUNTS, "least_seconds", "most_seconds")}
     out = console(sys.stderr if sweep.flags.json else sys.stdout)
     out.print(_table(rows, total), *notes, sep="\n")
@@ -71,18 +72,17 @@ def dry_run(sweep: Sweep) -> None:
         print(json.dumps({"dry_run": rows, "total": total}, indent=1))
 
 
-def _rows(part: ModelRun, engine: SweepEngine) -> list[dict[str, Any]]:
-    rows, stored = [], part.stored
+def _rows(part: ModelRun) -> list[dict[str, Any]]:
+    rows = []
     for arm, samples in part.by_arm.items():
-        records = [stored.get(sample.record.identity) for sample in samples]
         missing = part.missing(samples)
-        failed = sum(bool(record and record.error) for record in records)
+        failed = sum(sample.record.identity in part.stored for sample in missing)
         counts = (
             *(len(samples), len(samples) - len(missing), failed, len(missing)),
             sum(len(sample.tokens) for sample in missing),
             sum(sample.total_len - len(sample.tokens) for sample in missing),
         )
-        estimate = engine.estimate([request for sample in missing for request in requests_for(sample)])
+        estimate = part.engine.estimate([request for sample in missing for request in requests_for(sample)])
         labels = {"model": arm.model, "scaling": arm.scaling, "context": arm.context, "method": arm.method}
         rows.append(labels | dict(zip(_COUNTS, counts, strict=True)) | vars(estimate))
     return rows

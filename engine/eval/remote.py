@@ -8,8 +8,8 @@ from typing import Self
 from engine import Completion, Generate, LogProbs, Score
 from engine.eval.engines import SweepEngine
 from engine.eval.sweep import Subject
-from engine.parallel.pool import Pool
 from engine.positions.scaling import Scaling
+from engine.workers.pool import Pool
 
 
 class RemoteEngine(SweepEngine):
@@ -51,11 +51,8 @@ class RemoteEngine(SweepEngine):
         self._pool.load()
         return self
 
-    def attention_kernels(self, scaling: str, length: int) -> str:
-        return str(self._pool.call("attention_kernels", self._self_contained(scaling), length))
-
-    def check(self, length: int, scaling: str = "native", *, generates: bool = True) -> None:
-        self._pool.call("check", length, self._self_contained(scaling), generates=generates)
+    def check(self, length: int, scaling: str = "native", *, generates: bool = True) -> str:
+        return self._pool.check(length, self._self_contained(scaling), generates)
 
     def run(
         self,

@@ -12,13 +12,14 @@ from rich.console import Console
 from engine import InputError, NumericalError
 from engine.errors import ProcessLost
 from engine.eval.engines import SweepEngine
+from engine.eval.header import print_header
 from engine.eval.model_run import ModelRun
 from engine.eval.sweep import Subject, Sweep
-from engine.parallel.ray_cluster import connected
 from engine.parallel.team import Team
+from engine.workers.ray_cluster import connected
 from evalsuite.chat import THOUGHT_END, THOUGHT_START
 from evalsuite.errors import SuiteError
-from evalsuite.output import report
+from evalsuite.output import print_results
 from evalsuite.samples import Record
 from evalsuite.store import RunFolder, merge_settings
 from evalsuite.suites.base import Suite
@@ -86,25 +87,29 @@ def evaluate(sweep: Sweep) -> int:
 def _run_all(sweep: Sweep, runs: Sequence[SuiteRun], status: Console) -> None:
     # A bad config or method of any model is reported before the first one runs.
     engines = [_open(subject, sweep.flags.workers) for subject in sweep.subjects]
-    shard = sweep.flags.shard
     for subject, engine in zip(sweep.subjects, engines, strict=True):
         with engine:
-            own = [run for run in runs if subject.runs(run.contexts[0])]
-            parts = [
-                (run, ModelRun(subject, engine, each, run.folder, shard))
-                for run in own
-                for each in run.contexts
-            ]
-            for run, part in parts:
-                merge_settings(run.manifest, part.settings())
-                part.check_folder()
-            for _, part in parts:
-                part.print_header(status)
-            # All at once, so that after a kill a report knows of the parts that never began.
-            for _, part in parts:
-                part.declare()
-            for run, part in parts:
-                run.records += part.records(status)
+            _run_model(sweep, subject, engine, runs, status)
+
+
+def _run_model(
+    sweep: Sweep, subject: Subject, engine: SweepEngine, runs: Sequence[SuiteRun], status: Console
+) -> None:
+    parts = {
+        ModelRun(subject, engine, suite, run.folder, sweep.flags.shard): run
+        for run in runs
+        for suite in run.contexts
+        if subject.runs(suite)
+    }
+    for part, run in parts.items():
+        merge_settings(run.manifest, part.settings())
+        part.check_folder()
+    print_header(subject.name, list(parts), status)
+    # All at once, so that after a kill a report knows of the parts that never began.
+    for part in parts:
+        part.declare([each.name for each in sweep.subjects if each.runs(part.suite)])
+    for part, run in parts.items():
+        run.records += part.records(status)
 
 
 def _open(subject: Subject, workers: int | None) -> SweepEngine:
@@ -116,7 +121,7 @@ def _open(subject: Subject, workers: int | None) -> SweepEngine:
 
 
 def _report(runs: Sequence[SuiteRun], as_json: bool) -> None:
-    objects = [report(run.contexts[0], run.records, run.manifest, as_json) for run in runs]
+    objects = [print_results(run.contexts[0], run.records, run.manifest, as_json) for run in runs]
     if as_json:
         results = [row for each in objects for row in each.pop("results")]
         rest = objects[0] if len(runs) == 1 else {"suites": objects}

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from engine import Completion, Engine, Generate, LogProbs, Score
 from evalsuite.results import group_by
-from evalsuite.samples import Choice, Question, Record, Sample, Window
+from evalsuite.samples import Choice, Question, Record, Sample, Window, text_hash
+from evalsuite.store import RunFolder
+from evalsuite.summaries import kept_summaries
 
 _FOLLOWED_AT_ONCE = 64  # only a second answer is stored, so this bounds what a kill can lose
 
@@ -15,8 +17,14 @@ _FOLLOWED_AT_ONCE = 64  # only a second answer is stored, so this bounds what a 
 class SuiteModel:
     """An engine as a suite sees it. In a `preview` it generates nothing."""
 
-    def __init__(self, engine: Engine, methods: Sequence[str] = ("native",), preview: bool = False) -> None:
-        self._engine, self._methods, self._preview = engine, methods, preview
+    def __init__(
+        self,
+        engine: Engine,
+        methods: Sequence[str] = ("native",),
+        preview: bool = False,
+        folder: RunFolder | None = None,
+    ) -> None:
+        self._engine, self._methods, self._preview, self._folder = engine, methods, preview, folder
         self.tokenizer, self.stop_ids = engine.tokenizer, engine.stop_ids
         self.window, self.device = engine.window, engine.device
 
@@ -27,6 +35,14 @@ class SuiteModel:
     def complete(self, questions: Sequence[Question]) -> list[str]:
         if self._preview:
             return ["[the model's output]"] * len(questions)
+        if not self._folder:
+            return self._outputs(questions)
+        model = f"{self._engine.fingerprint} {self._engine.dtype} {self.tokenizer.fingerprint}"
+        keys = [text_hash(f"{model} {keyed(question).record.key}") for question in questions]
+        texts = kept_summaries(self._folder.path, dict(zip(keys, questions, strict=True)), self._outputs)
+        return [texts[key] for key in keys]
+
+    def _outputs(self, questions: Sequence[Question]) -> list[str]:
         results = sorted(self._engine.run([_generate(question, "native") for question in questions]))
         return [result.text for _, result in results if isinstance(result, Completion)]
 

@@ -38,6 +38,9 @@ class Sweep:
     subjects: list[Subject]
     suites: list[list[Suite]]  # each once for every context
 
+    def suites_of(self, subject: Subject) -> list[Suite]:
+        return [suite for contexts in self.suites for suite in contexts if subject.runs(suite)]
+
 
 def read_flags(arguments: Sequence[str] | None, prog: str) -> tuple[argparse.Namespace, ConfigFile, Parser]:
     early = Parser(add_help=False, allow_abbrev=False)
@@ -48,7 +51,6 @@ def read_flags(arguments: Sequence[str] | None, prog: str) -> tuple[argparse.Nam
     flags = parser.parse_args(arguments)
     flags.typed = set_flags(flags)
     vars(flags).update(config.given(parser, config.values, "") | flags.typed)
-    flags.plugin = list(dict.fromkeys([*config.plugins, *(flags.plugin or ())]))
     return flags, config, parser
 
 

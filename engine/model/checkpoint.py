@@ -28,7 +28,10 @@ class Checkpoint:
         revision: str | None = None,
         adapter: str | os.PathLike[str] | None = None,
         rope_ratio: str | None = None,
+        trained_length: int | None = None,
     ) -> None:
+        if trained_length is not None and trained_length < 16:
+            raise InputError(f"the trained length must be at least 16, not {trained_length}")
         self.name = os.fspath(source)
         self.arguments = self.name, revision, adapter, rope_ratio  # for another process to open it
         self.folder = locate(self.name, revision)
@@ -46,7 +49,8 @@ class Checkpoint:
         except InputError as error:
             raise InputError(f"cannot use the config.json of {self.name}: {error}") from error
         self.adapter = None if adapter is None else Adapter(os.fspath(adapter), self.family.names)
-        self.config = self.adapter.adapted(self.base_config) if self.adapter else self.base_config
+        config = self.adapter.adapted(self.base_config) if self.adapter else self.base_config
+        self.config = config.with_window(trained_length) if trained_length else config
 
     def _read(self, reader: ConfigReader) -> None:
         self.model_type = reader.get("", "model_type")

@@ -118,9 +118,19 @@ class ModelConfig:
 
     def context(self, scaling: Scaling, prompt_len: int, total_len: int, layer: int = 0) -> Context:
         own = self.positions
-        shape = self.heads, self.kv_heads, self.head_dim, own.rotary_dim, own.base
-        lengths = own.window_under(scaling), prompt_len, total_len
-        return Context(layer, *shape, *lengths, self.layers, own.alibi_bias_max)
+        return Context(
+            layer=layer,
+            layers=self.layers,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            rotary_dim=own.rotary_dim,
+            base=own.base,
+            alibi_bias_max=own.alibi_bias_max,
+            trained_len=own.window_under(scaling),
+            prompt_len=prompt_len,
+            total_len=total_len,
+        )
 
     def plans(self, scaling: Scaling, prompt_len: int, total_len: int) -> list[Plan]:
         """Each layer's plan. Equal ones are one object."""

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from engine.model import attention
 from engine.model.config import ModelConfig
+from engine.model.inputs import LayerCache, Step, Tables
 from engine.model.mlp import Experts, Mlp
-from engine.runtime.cache import LayerCache
-from engine.runtime.step import Step, Tables
 from engine_kernels.contract import Linear, Norm
 from engine_kernels.reference import Backend
 

@@ -1,1 +1,1 @@
-"""Several processes: the ranks that share one model, and the workers that share the samples."""
+"""Tensor parallel: the ranks that share one model."""

@@ -13,6 +13,7 @@ import torch
 from engine.errors import InputError
 from engine.model.checkpoint import Checkpoint
 from engine.model.config import ModelConfig
+from engine.model.decoder import Decoder
 from engine.model.split import Split
 from engine.model.weights import load_decoder
 from engine.parallel.team import Member
@@ -62,6 +63,8 @@ class _Follower:
 
     def __init__(self, member: Member) -> None:
         self._member = member
+        self._decoder: Decoder | None = None
+        self._forward: Pass | None = None
 
     def load(
         self,
@@ -73,8 +76,7 @@ class _Follower:
         backend: str,
     ) -> None:
         member, device = self._member, first.type
-        vars(self).clear()  # frees the last model
-        self._member = member
+        self._decoder = self._forward = None  # frees the last model
         if device == "cuda":
             device = (
                 f"cuda:{first.index + int(os.environ['LOCAL_RANK'] if torchrun_place() else member.rank)}"
@@ -97,7 +99,8 @@ class _Follower:
     ) -> None:
         for path, source in plugins.items():
             run_plugin(path, source)
-        vars(self).pop("_forward", None)  # frees the last cache
+        assert self._decoder
+        self._forward = None  # frees the last cache
         self._planner, self._jobs = Planner(self._decoder.config, chunk_size), dict[int, _Mirror]()
         self._forward = make(self._decoder, *arguments)
 
@@ -109,6 +112,7 @@ class _Follower:
         }
         for fed in step:
             self._jobs[fed.job].fed = fed
+        assert self._forward
         with torch.inference_mode():
             self._forward([Chunk(self._jobs[fed.job], fed.start, fed.end) for fed in step], *more)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -37,10 +36,12 @@ class Leader(Runner):
                 f"--tp {ranks} needs as many GPUs from {device} on; PyTorch sees {torch.cuda.device_count()}"
             )
 
-    @cached_property
     def decoder(self) -> Decoder:
-        with self._loading(Team.of(self.config.split.ranks)):
-            return self.load()
+        if not self.loaded:
+            with self._loading(Team.of(self.config.split.ranks)):
+                decoder = self.read_weights()
+            self.loaded = decoder
+        return self.loaded
 
     @contextmanager
     def _loading(self, team: Team) -> Iterator[None]:
@@ -56,7 +57,7 @@ class Leader(Runner):
         team.model = self.checkpoint
 
     def start(self, make: Callable[..., Pass], *arguments: object) -> Pass:
-        decoder, team = self.decoder, Team.of(self.config.split.ranks)
+        decoder, team = self.decoder(), Team.of(self.config.split.ranks)
         if team.model is not self.checkpoint:  # another engine has used the team since
             with self._loading(team):
                 pass

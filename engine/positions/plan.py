@@ -67,7 +67,7 @@ class Plan:
         return replace(self, freq=lambda i: freq(i) * multipliers)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Context:
     """All that a method may know."""
 

@@ -1,19 +1,13 @@
 """The paged KV cache: its tensors, and which pages are free."""
 
 from collections import Counter
-from dataclasses import dataclass
 
 from torch import Tensor
 
 from engine.model.config import ModelConfig
+from engine.model.inputs import LayerCache
 from engine_kernels.contract import PAGE
 from engine_kernels.reference import Backend
-
-
-@dataclass(frozen=True)
-class LayerCache:
-    keys: list[Tensor]  # one rotated copy for each key map of a plan
-    values: Tensor
 
 
 def new_cache(

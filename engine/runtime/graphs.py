@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from engine.runtime.step import Step
+from engine.model.inputs import Step
 
 # Recording costs several steps, which a batch that is about to change would not earn back.
 _EAGER_STEPS = 4

@@ -21,9 +21,13 @@ def choose_backend(
     if dtype != "auto" and dtype not in _DTYPES:
         raise unknown_name("dtype", dtype, ["auto", *_DTYPES])
     number_type = _DTYPES.get(dtype) or _auto_dtype(stored_dtype(checkpoint), place)
+    return backend_for(config, place, number_type, backend)
+
+
+def backend_for(config: ModelConfig, device: torch.device, dtype: torch.dtype, name: str) -> Backend:
     shape = len(config.own_heads), len(config.own_kv_heads), config.head_dim
     try:
-        return select_backend(backend, Target(place, number_type, *shape))
+        return select_backend(name, Target(device, dtype, *shape))
     except BackendUnavailable as error:
         raise InputError(str(error)) from error
 

@@ -54,8 +54,14 @@ class Planner:
     def cut_to(self, spec: str) -> int | None:
         return self.chain(spec).cut_to(self._config.context(self.chain(spec), 1, 1))
 
+    def layout_at(self, spec: str, length: int) -> Layout:
+        """Of a prompt of this length, or of what `truncate` leaves of it."""
+        _refuse_too_long(length)
+        length = min(length, self.cut_to(spec) or length)
+        return self.layout(spec, length, length)
+
     def layout(self, spec: str, prompt_len: int, total_len: int) -> Layout:
-        refuse_too_long(total_len)
+        _refuse_too_long(total_len)
         key = (spec, prompt_len, total_len)
         if key not in self._layouts:
             plans = self._config.plans(self.chain(spec), prompt_len, total_len)
@@ -69,7 +75,7 @@ class Planner:
         return self._layouts[key]
 
 
-def refuse_too_long(tokens: int) -> None:
+def _refuse_too_long(tokens: int) -> None:
     if tokens > MAX_LENGTH:
         raise InputError(f"a request can have at most {MAX_LENGTH:,} tokens with its output, not {tokens:,}")
 

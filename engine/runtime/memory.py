@@ -67,13 +67,17 @@ class MemoryPlanner:
             - reserved_bytes
         )
 
+    def way_to_run(self, layout: Layout, generates: bool, room: float) -> tuple[bool, int]:
+        """Whether to go layer by layer, which only a score can, and the bytes that it then needs."""
+        by_layer = not generates and self.needed_bytes(layout, by_layer=False) > room
+        return by_layer, self.needed_bytes(layout, by_layer)
+
     def must_run_by_layer(self, layout: Layout, generates: bool, room: float) -> bool:
         """Raises InputError if the request does not fit in any way."""
-        if self.needed_bytes(layout, by_layer=False) <= room:
-            return False
-        needed, tokens = self.needed_bytes(layout, by_layer=not generates), layout.ctx.total_len
+        by_layer, needed = self.way_to_run(layout, generates, room)
         if needed <= room:
-            return True
+            return by_layer
+        tokens = layout.ctx.total_len
         fixed = self._workspace_bytes(tokens, 1)
         longest = max(int(tokens * (room - fixed) / (needed - fixed)) // PAGE * PAGE, 0)
         raise InputError(

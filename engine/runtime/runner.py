@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from engine.errors import InputError
 from engine.model.config import ModelConfig
@@ -30,15 +29,16 @@ _LONGEST_PROBE = 8192
 class Runner:
     config: ModelConfig
     backend: Backend
-    load: Callable[[], Decoder]  # called when the first job is about to run
+    read_weights: Callable[[], Decoder]  # called when the first job is about to run
     chunk_size: int
     memory_limit: int | None = None
     new_recorder: Callable[[], Recorder] | None = None
     savings: Savings = field(default_factory=Savings)
+    loaded: Decoder | None = field(default=None, init=False)
 
-    @cached_property
     def decoder(self) -> Decoder:
-        return self.load()
+        self.loaded = self.loaded or self.read_weights()
+        return self.loaded
 
     @property
     def memory(self) -> MemoryPlanner:
@@ -49,7 +49,7 @@ class Runner:
 
     def room(self) -> float:
         """The memory that is free once the weights are loaded."""
-        return self.memory.room(0 if "decoder" in vars(self) else self.memory.weight_bytes)
+        return self.memory.room(0 if self.loaded else self.memory.weight_bytes)
 
     def attention_kernels(self, scaling: str, layout: Layout) -> set[str]:
         """What would prefill the request. Raises InputError if the backend cannot."""
@@ -87,9 +87,9 @@ class Runner:
         for job in {job.scaling: job for job in sorted(jobs, key=lambda job: job.total_len)}.values():
             self.attention_kernels(job.scaling, job.layout)
         # Before the weights are read, so that a length that cannot fit is refused at once.
-        if jobs and "decoder" not in vars(self):
+        if jobs and not self.loaded:
             self._by_layer(jobs)
-            _ = self.decoder
+            self.decoder()
         by_layer, meter = self._by_layer(jobs), WorkMeter(self.config, jobs)
         for step in self.steps(jobs, by_layer, keep_going):
             share = meter.advance(step)
@@ -121,21 +121,21 @@ class Runner:
                     yield Progress([], [job])
 
     def start(self, make: Callable[..., Pass], *arguments: object) -> Pass:
-        return make(self.decoder, *arguments)
+        return make(self.decoder(), *arguments)
 
     def _alone(self, job: Scoring) -> Iterator[Progress]:
         forward = self.start(one_layer, job.layout.peak_pages, job.layout.key_copies, job.known)
-        return run_by_layer(self.decoder, forward, job, self.chunk_size)
+        return run_by_layer(self.decoder(), forward, job, self.chunk_size)
 
     def _batch(self, jobs: list[Job], keep_going: bool) -> Iterator[Progress]:
-        decoder, reuse = self.decoder, self.savings.prefix_reuse
+        reuse = self.savings.prefix_reuse
         # Long outputs start first, so that their tokens ride along with the other prompts' chunks.
         jobs = sorted(jobs, key=lambda job: job.settled - job.total_len)
         pages = self.memory.cache_pages([job.layout for job in jobs])
         recorder = self.new_recorder() if self.new_recorder else None
         forward = self.start(all_layers, pages, jobs[0].layout.key_copies, self.savings.last_layer, recorder)
         scheduler = Scheduler(by_prefix(jobs) if reuse else jobs, PagePool(pages), self.chunk_size, reuse)
-        return run_steps(decoder, forward, scheduler, keep_going)
+        return run_steps(self.decoder(), forward, scheduler, keep_going)
 
     def _by_layer(self, jobs: Sequence[Job]) -> set[Job]:
         room, memory = self.room(), self.memory

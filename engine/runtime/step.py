@@ -1,7 +1,7 @@
 """Builds the tensors of one step from its chunks and their plans. Angles are formed in float64."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -9,49 +9,12 @@ import torch
 from torch import Tensor
 
 from engine.model.config import ModelConfig
-from engine.positions.attention_input import AttentionInput
+from engine.model.inputs import BandTable, OwnAttention, Step, Tables
 from engine.positions.plan import Plan, identity
 from engine.positions.rows import Array, key_maps, per_token, token_indices
 from engine.runtime.scheduler import Chunk
-from engine_kernels.contract import PAGE, Alibi, Batch, Rotation, Rows
+from engine_kernels.contract import PAGE, Alibi, Rotation, Rows
 from engine_kernels.reference import Backend
-
-
-@dataclass(frozen=True)
-class BandTable:
-    """One call of the attention kernel. Requests whose plans lack the band have empty bounds."""
-
-    key_copy: int
-    rotation: Rotation  # of the queries
-    batch: Batch
-
-
-@dataclass(frozen=True)
-class OwnAttention:
-    """A chunk whose method brings its own attention function."""
-
-    function: Callable[[AttentionInput], Tensor]
-    first_row: int  # in the step
-    first_token: int  # in its request
-    rotation: Rotation
-    rows: Rows
-
-
-@dataclass(frozen=True)
-class Tables:
-    key_rotations: list[Rotation]  # by key copy
-    # The rows that go on past the cache store, if not all do. The fields below cover only these.
-    kept: Tensor | None = None
-    bands: Sequence[BandTable] = ()
-    head_gain: Tensor | None = None  # [tokens, heads, 1], where the gain differs by head
-    own_attention: Sequence[OwnAttention] = ()
-
-
-@dataclass(frozen=True)
-class Step:
-    tokens: Tensor
-    slots: Tensor
-    tables: list[Tables]  # by layer; layers with equal plans have the same object
 
 
 def build_step(chunks: Sequence[Chunk], config: ModelConfig, backend: Backend, narrow: bool = True) -> Step:

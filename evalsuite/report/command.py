@@ -25,7 +25,7 @@ def add_report_flags(parser: argparse.ArgumentParser) -> None:
     add("--threshold", metavar="X", help="of the effective length: a score, or a share such as 90%%")
     add("--out", metavar="DIR", help="also write HTML, Markdown, CSV, LaTeX and figures here")
     add("--figures", nargs="+", choices=["pdf", "svg", "png"], help="their formats (default: pdf)")
-    add_scoring_flags(parser)
+    add_scoring_flags(parser, normalises=False)
 
 
 def run_report(flags: argparse.Namespace) -> None:
@@ -46,8 +46,6 @@ def _report(flags: argparse.Namespace) -> None:
     from evalsuite.report.table import one_line
     from evalsuite.report.tables import tables
 
-    if flags.reference:
-        raise SuiteError("a report has raw scores only; `score --reference` normalises them")
     if flags.out == "" or (flags.figures and not flags.out):
         raise SuiteError("name a folder for the files with --out")
     threshold = None if flags.threshold is None else Threshold.parse(flags.threshold)

@@ -12,7 +12,7 @@ from evalsuite.options import Options, flag, parse_length
 from evalsuite.results import group_by
 from evalsuite.samples import NOT_RUN, Arm, Length, Record
 from evalsuite.store import RunFolder, Source
-from evalsuite.suites import SUITES, open_suite
+from evalsuite.suites import SUITES, open_suite, suite_of_run
 from evalsuite.suites.base import Benchmark, Suite
 
 log = logging.getLogger(__name__)
@@ -113,9 +113,8 @@ def _scoring(options: Options) -> Options:
 
 
 def _read_run(folder: RunFolder, options: Options) -> Iterator[Entry]:
-    manifest, scoring = folder.manifest(), _scoring(options)
-    as_run = {name: value for name, value in manifest["scoring"].items() if name not in scoring.given()}
-    suite = open_suite(manifest["suite"], replace(scoring, **as_run))
+    manifest = folder.manifest()
+    suite = suite_of_run(manifest, _scoring(options))
     records = folder.planned_records()
     if suite.scoring != manifest["scoring"]:
         records = list(map(suite.scored, records))

@@ -1,5 +1,9 @@
 """The suites, by name."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
 from evalsuite.errors import choose
 from evalsuite.options import Options
 from evalsuite.suites.base import Suite
@@ -38,3 +42,9 @@ SUITES: dict[str, type[Suite]] = {
 
 def open_suite(name: str, options: Options) -> Suite:
     return SUITES[choose("suite", name, SUITES)](options)
+
+
+def suite_of_run(manifest: Mapping[str, Any], options: Options) -> Suite:
+    """It scores as the run did, but for what `options` sets."""
+    as_run = {name: value for name, value in manifest["scoring"].items() if name not in options.given()}
+    return open_suite(manifest["suite"], replace(options, **as_run))

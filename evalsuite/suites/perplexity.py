@@ -41,9 +41,7 @@ class Perplexity(Suite):
     def read(self) -> None:
         documents = [text for source in self.options.data or () for text in self._read_source(source)]
         if not self.options.data:
-            from pydoc_data.topics import topics
-
-            documents = ["\n".join(text for _, text in sorted(topics.items()))]
+            documents = [language_reference()]
         self._documents = ["\n\n".join(documents)] if self.options.join else documents
 
     def _read_source(self, source: str) -> Iterator[str]:
@@ -146,6 +144,13 @@ class Perplexity(Suite):
             loss = fsum(_loss(record) * (record.scored_tokens or 0) for record in windows) / tokens
             results.append(cell(windows, length, exp(loss), metric="perplexity", scored_tokens=tokens))
         return results
+
+
+def language_reference() -> str:
+    """A long text that comes with Python, and so needs no download."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(text for _, text in sorted(topics.items()))
 
 
 def _loss(record: Record) -> float:

@@ -1,1 +1,1 @@
-"""Tensor kernels behind one contract. They know devices and cache layouts, never models or methods."""
+"""Private tensor kernels behind one contract. They know devices and layouts, never models or methods."""

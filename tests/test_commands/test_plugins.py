@@ -128,3 +128,10 @@ def test_a_bad_file_is_refused(evaluate, tmp_path, body, cause):
 def test_the_backends_are_checked(check):
     assert "within" in check("--backend", "cpu", "--device", "cpu").out
     assert check("--backend", "flash", "--device", "cpu").status == 1
+
+
+@pytest.mark.parametrize(
+    "flags", ["--tp 2", "--scaling ntk --dtype bfloat16", "--scaling ntk --revision main"]
+)
+def test_a_flag_that_a_check_would_not_use_is_refused(check, flags):
+    assert_refused(check(*flags.split()), flags.split()[-2], "has no effect")

@@ -183,7 +183,7 @@ def test_a_sample_that_keeps_killing_workers_is_recorded_as_failed(checkpoint, t
 TWO_NODES = """
 import sys
 from ray.cluster_utils import Cluster
-from engine.parallel.ray_cluster import without_api_server
+from engine.workers.ray_cluster import without_api_server
 
 with without_api_server():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})

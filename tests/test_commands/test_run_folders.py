@@ -1,12 +1,17 @@
 """Run folders: resuming, scoring again and exporting."""
 
+import itertools
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from engine.eval.samples import SuiteModel
+from evalsuite.errors import SuiteError
 from evalsuite.store import RunFolder
+from evalsuite.summaries import kept_summaries
 from tests.support.files import assert_refused, longbench_row, m4le_row, read_samples, write_rows
 from tests.support.tiny import edited, save_tokenizer
 
@@ -144,3 +149,52 @@ def test_m4le_export_uses_the_names_that_the_official_scorer_looks_for(evaluate,
     [file] = tmp_path.glob("outputs/*/*")
     assert file.name == "drcd_semantic-single_qa.jsonl"
     assert json.loads(file.read_text()).keys() >= {"gen_resp", "answers", "length_bucket"}
+
+
+def test_a_text_may_move_between_tries(evaluate, tmp_path):
+    def run(name, text):
+        (tmp_path / name).write_text(text * 30)
+        flags = ("--suite", "perplexity", "--lengths", "50", "--limit", "2", "--out", tmp_path / "run")
+        return evaluate(*flags, "--data", tmp_path / name)
+
+    run("here.txt", "One and the same. ")
+    assert "Resuming: 2 of 2" in run("there.txt", "One and the same. ").err
+    assert_refused(run("here.txt", "Another text. "), "text_hash was")
+
+
+def test_a_model_that_never_began_is_named(evaluate, evalsuite, checkpoint, tmp_path):
+    later = edited(checkpoint(), tmp_path / "later", num_hidden_layers=3)  # it fails to load
+    flags = ("--model", checkpoint(), later, "--suite", "perplexity", "--lengths", "50", "--limit", "2")
+    assert evaluate(*flags, "--out", tmp_path / "run").status == 2
+    assert f"lacks {later}, which" in evalsuite("report", tmp_path / "run").err
+    edited(checkpoint(), later)
+    assert evaluate(*flags, "--out", tmp_path / "run").status == 0
+    assert "lacks" not in evalsuite("report", tmp_path / "run").err
+
+
+def test_summaries_are_written_once(run, tmp_path):
+    rows = [longbench_row(f"Row {n}. " + "It goes on. " * 170, _id=f"row-{n}") for n in range(2)]
+    write_rows(tmp_path / "lcc.jsonl", rows)
+    calls = itertools.count()
+
+    def never_the_same(model, questions):
+        return [f"Summary {next(calls)}." for _ in questions]
+
+    with mock.patch.object(SuiteModel, "_outputs", never_the_same):
+        assert run("--context", "summarize", "--limit", "1").status == 0
+        assert "Resuming: 1 of 2" in run("--context", "summarize").err
+        assert "Resuming: 2 of 2" in run("--context", "summarize").err
+    assert next(calls) == 2
+
+
+def test_shards_that_sum_up_side_by_side_agree(tmp_path):
+    asked = {f"key {n}": n for n in range(300)}
+
+    def slow(numbers):
+        kept_summaries(tmp_path, asked, lambda numbers: [f"first {n}" for n in numbers])
+        return ["second"] * len(numbers)
+
+    assert kept_summaries(tmp_path, asked, slow) == {key: f"first {n}" for key, n in asked.items()}
+    next(tmp_path.glob("summaries/*/texts.json")).write_text("{}")
+    with pytest.raises(SuiteError, match="lacks some of its summaries"):
+        kept_summaries(tmp_path, asked, lambda numbers: ["third"] * len(numbers))

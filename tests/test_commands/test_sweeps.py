@@ -143,3 +143,19 @@ def test_a_pair_may_keep_to_some_suites(evaluate, checkpoint, tmp_path):
     assert found == {(suite, str(model)) for suite, model in pairs.items()}
     (tmp_path / "grid.toml").write_text(text)
     assert_refused(evaluate(*flags), "a pair names the suite passkey")
+
+
+def test_a_card_is_planned_for_the_lengths_that_each_model_runs(evaluate, checkpoint, tmp_path):
+    tables = "[suite.perplexity]\nlengths = '1k'\n[suite.passkey]\nlengths = '2k'\n"
+    (tmp_path / "grid.toml").write_text(
+        f"{tables}[[pair]]\nscaling = 'ntk'\nsuite = 'passkey'\nname = 'a'\n[[pair]]\nscaling = 'ntk'\n"
+    )
+    out = evaluate("--config", tmp_path / "grid.toml", "--dry-run", "--card", "1GiB", "--json").out
+    found = {(row["model"] == "a", row["length"]) for row in json.loads(out)["plan"]}
+    assert found == {(True, 2048), (False, 1024), (False, 2048)}
+
+
+def test_a_model_is_described_once_for_all_its_suites(evaluate):
+    err = evaluate("--suite", "perplexity", "passkey", "--lengths", "300", "--limit", "1").err
+    labels = [line.split()[0] for line in err.splitlines()[:7]]
+    assert labels == ["model", "engine", "methods", "samples", "protocol", "samples", "protocol"]

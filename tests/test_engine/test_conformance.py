@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.check.method import Conformance, small_model
+from engine.check.conformance import Conformance, small_model
 from engine.positions.registry import METHODS
 from engine.positions.scaling import Scaling
 from engine_kernels.cpu.build import supported_targets

@@ -79,7 +79,7 @@ def test_chunked_and_paged_against_the_twin(engine, calls, monkeypatch, backend,
     assert found[0] == wanted[0]
     assert found[1].values == pytest.approx(wanted[1].values, abs=0.03)
     assert {call[0] for call in calls} == ({library} if library else set())
-    assert ours.attention_kernels(spec, 290) == (library or "triton")
+    assert ours.check(290, spec) == (library or "triton")
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_auto_takes_the_fastest_that_can_run_the_plan(
     auto_on(arch)
     uninstall(monkeypatch, *absent)
     auto = engine("auto")
-    assert (auto.attention_kernels("yarn", 5000), auto.attention_kernels("alibi", 5000)) == (rotary, alibi)
+    assert (auto.check(5000, "yarn"), auto.check(5000, "alibi")) == (rotary, alibi)
 
 
 @pytest.mark.parametrize("fault", ["top-left mask", "crash"])
@@ -130,7 +130,7 @@ def test_auto_drops_a_library_that_fails_the_check(checkpoint, calls, auto_on, m
     monkeypatch.setattr(FlashAttn3, "attend", faulty)
     # A shape that has not been checked yet.
     auto = Engine(checkpoint(head_dim=8 if fault == "crash" else 16), dtype="float16")
-    assert auto.attention_kernels("native", 5000) == "cudnn"
+    assert auto.check(5000) == "cudnn"
     assert ("no kernel image" if fault == "crash" else "flash-attn 3 is off by") in caplog.text
 
 

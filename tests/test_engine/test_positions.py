@@ -107,7 +107,8 @@ def test_neutral_settings_inside_the_window_give_the_baseline(checkpoint, tmp_pa
 
 
 def context(heads=32, prompt_len=1):
-    return Context(0, heads, heads, 128, 128, 10_000.0, 4096, prompt_len, prompt_len)
+    shape = {"heads": heads, "kv_heads": heads, "head_dim": 128, "rotary_dim": 128, "base": 10_000.0}
+    return Context(layer=0, trained_len=4096, prompt_len=prompt_len, total_len=prompt_len, **shape)
 
 
 def plan_of(spec, ctx):

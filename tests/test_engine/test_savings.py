@@ -112,7 +112,9 @@ def test_scores_run_layer_by_layer_when_the_cache_does_not_fit(checkpoint, famil
     ids, engine = random_ids(2000), Engine(checkpoint(family, num_hidden_layers=6), chunk_size=300).load()
     requests = [Score(ids, scaling="self-extend"), Score(ids[1:], context_len=1500)]
     wanted = [result for _, result in sorted(engine.run(requests))]
-    room = engine._runner.memory.needed_bytes(engine._layout("self-extend", 2000), by_layer=True)
+    room = engine._runner.memory.needed_bytes(
+        engine._runner.planner().layout_at("self-extend", 2000), by_layer=True
+    )
     with mock.patch.object(MemoryPlanner, "room", return_value=room):
         found = [result for _, result in sorted(engine.run(requests))]
         with pytest.raises(InputError, match="The longest that fits"):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.model.split import Split
-from engine.parallel.shares import Handouts, shard_of
+from engine.workers.shares import Handouts, shard_of
 from tests.support.tiny import random_ids
 
 PROMPT = st.builds(lambda id, length: [id] * length, st.integers(0, 5), st.integers(1, 300))

@@ -8,7 +8,7 @@ from typing import Any
 from engine import Completion, Engine, Generate, LogProbs, Score
 from engine.positions.plugins import run_plugin
 
-FACTS = ("dtype", "device", "backend", "chunk_size", "fingerprint")
+_FACTS = ("dtype", "device", "backend", "chunk_size", "fingerprint")
 
 
 class Worker:
@@ -18,17 +18,19 @@ class Worker:
             logging.getLogger(name).addHandler(self._warnings)
 
     def open(self, settings: Mapping[str, Any], plugins: Mapping[str, bytes], load: bool) -> dict[str, Any]:
-        for path, source in plugins.items():
-            run_plugin(path, source)
-        self._engine = Engine(**settings)
+        """The first worker is opened twice: to tell the driver its facts, and later to load."""
+        if not hasattr(self, "_engine"):
+            for path, source in plugins.items():
+                run_plugin(path, source)
+            self._engine: Engine = Engine(**settings)
         if load:
             self._engine.load()
-        return {name: getattr(self._engine, name) for name in FACTS}
+        return {name: getattr(self._engine, name) for name in _FACTS}
 
-    def call(self, name: str, *arguments: object, **keywords: object) -> tuple[Any, list[str]]:
-        """What the engine's method returns, and the warnings so far."""
-        result = getattr(self._engine, name)(*arguments, **keywords)
-        return result, [record.getMessage() for record in self._warnings.buffer]
+    def check(self, length: int, scaling: str, generates: bool) -> tuple[str, list[str]]:
+        """With the warnings so far."""
+        kernels = self._engine.check(length, scaling, generates=generates)
+        return kernels, [record.getMessage() for record in self._warnings.buffer]
 
     def run(
         self, requests: Sequence[Generate | Score]

@@ -20,7 +20,7 @@ def connected(address: str | None, workers: int) -> Iterator[None]:
     try:
         import ray
     except ImportError as error:
-        raise InputError("--workers needs Ray: pip install 'longscore[ray]'") from error
+        raise InputError("--workers needs Ray: pip install ray") from error
     on_sigterm = signal.getsignal(signal.SIGTERM)
     quiet: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
     try:

@@ -11,10 +11,10 @@ from ray.exceptions import RayError, RayTaskError
 
 from engine import Completion, Generate, InputError, LogProbs, Score
 from engine.errors import ProcessLost
-from engine.parallel.ray_cluster import worker_resources
-from engine.parallel.shares import Handouts
-from engine.parallel.worker import Worker
 from engine.positions.plugins import SOURCES
+from engine.workers.ray_cluster import worker_resources
+from engine.workers.shares import Handouts
+from engine.workers.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +48,14 @@ class Pool:
         for slot in self._slots:
             ray.kill(slot.actor)
 
-    def call(self, name: str, *arguments: object, **keywords: object) -> Any:
+    def check(self, length: int, scaling: str, generates: bool) -> str:
+        """`Engine.check`, on a worker."""
         _ = self.facts  # raises if the model could not be opened
         slot = next((slot for slot in self._slots if slot.loaded), self._slots[0])
-        result, warnings = _get(slot.actor.call.remote(name, *arguments, **keywords))
+        kernels, warnings = _get(slot.actor.check.remote(length, scaling, generates))
         for warning in warnings:
             log.warning("%s", warning)
-        return result
+        return str(kernels)
 
     def load(self) -> None:
         """Returns once any worker has the weights."""

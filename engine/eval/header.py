@@ -1,0 +1,65 @@
+"""What a run says of itself before it starts: the model, the methods, each suite, and what looks amiss."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from engine.eval.model_run import ModelRun
+from evalsuite.suites.base import Workload
+
+log = logging.getLogger(__name__)
+
+
+def print_header(name: str, parts: Sequence[ModelRun], status: Console) -> None:
+    """Of one model. Its methods are listed again only for a suite in which they differ."""
+
+    def say(label: str, text: str) -> None:
+        status.print(f"{label:<9}{text}")
+
+    engine = parts[0].engine
+    say("model", f"{name}, window {engine.window:,} tokens")
+    say("engine", f"{engine.dtype} on {engine.device}, backend {engine.backend}")
+    listed: list[str] = []
+    for part in parts:
+        methods = [_describe_method(part, method) for method in part.methods]
+        if methods != listed:
+            for index, text in enumerate(listed := methods):
+                say("" if index else "methods", text)
+        tokens = sum(len(sample.tokens) for sample in part.samples)
+        say(
+            "samples", f"{len(part.samples):,} of {part.title} for each method, with {tokens:,} prompt tokens"
+        )
+        say("protocol", describe_protocol(part.workload))
+        _warn(part)
+
+
+def describe_protocol(workload: Workload) -> str:
+    hidden = ("hash", "hashes", "version")
+    shown = ((name, value) for name, value in workload.protocol.items() if value is not None)
+    pairs = (f"{name.replace('_', ' ')}: {value}" for name, value in shown if not name.endswith(hidden))
+    return "; ".join(pairs).replace("\n", "\\n")
+
+
+def _describe_method(part: ModelRun, method: str) -> str:
+    engine, kernels = part.engine, part.attention[method]
+    text, reach = engine.describe(method), engine.reach(method)
+    if reach and reach != engine.window:
+        text += ", made for any length" if math.isinf(reach) else f", made for {reach:,} tokens"
+    # Only a GPU's backends have a choice of attention kernels.
+    return text if engine.backend.startswith(kernels) else f"{text}, on {kernels}"
+
+
+def _warn(part: ModelRun) -> None:
+    engine, samples = part.engine, part.samples
+    past = sum(len(sample.tokens) > engine.window for sample in samples)
+    # Generated tasks pass the window on purpose.
+    if past and "max_length" in part.suite.accepts:
+        log.warning(
+            "%d of %d prompts pass the model's window of %d tokens; --max-length would cut them.",
+            *(past, len(samples), engine.window),
+        )
+    lengths = sorted({(len(sample.tokens), sample.total_len) for sample in samples}, reverse=True)
+    for pair in engine.twins(part.methods, lengths):
+        log.warning("%s and %s give the same plan for every sample of %s.", *pair, part.suite.name)

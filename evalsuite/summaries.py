@@ -1,0 +1,48 @@
+"""Keeps a model's summaries in its run folder: written again, they could differ by rounding."""
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from evalsuite.data.files import parse_json, read_text
+from evalsuite.errors import SuiteError
+from evalsuite.samples import text_hash
+
+_Asked = TypeVar("_Asked")
+_AT_ONCE = 256  # bounds what a kill can lose
+
+
+def kept_summaries(
+    run: Path, asked: Mapping[str, _Asked], write: Callable[[Sequence[_Asked]], Sequence[str]]
+) -> dict[str, str]:
+    """The text under each key. Only those that the run folder lacks are written."""
+    texts: dict[str, str] = {}
+    read: set[Path] = set()
+    while True:
+        for file in sorted(set(run.glob("summaries/[!.]*/texts.json")) - read):
+            texts = parse_json(read_text(file), file) | texts
+            read.add(file)
+        keys = list(islice((key for key in asked if key not in texts), _AT_ONCE))
+        if not keys:
+            return texts
+        batch = run / "summaries" / text_hash(" ".join(keys))
+        if batch / "texts.json" in read:
+            raise SuiteError(f"{batch} lacks some of its summaries; delete it to have them written again")
+        _keep_first(batch, dict(zip(keys, write([asked[key] for key in keys]), strict=True)))
+
+
+def _keep_first(folder: Path, texts: Mapping[str, str]) -> None:
+    """Shards write the same batch side by side. A folder, unlike a file, cannot be renamed over another."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+            draft = Path(scratch, folder.name)
+            draft.mkdir()
+            (draft / "texts.json").write_text(json.dumps(texts), encoding="utf-8")
+            draft.rename(folder)
+    except OSError as error:
+        if not (folder / "texts.json").is_file():
+            raise SuiteError(f"cannot write {folder}: {error.strerror}") from error

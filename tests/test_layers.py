@@ -1,0 +1,47 @@
+"""Imports go one way, so that a sample can be followed from the command line to the kernel."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+# Each may import only from those before it.
+LAYERS = [
+    "engine_kernels",
+    "engine.errors",
+    "engine.requests",
+    "engine.positions",
+    "engine.model",
+    "engine.runtime",
+    "engine.parallel",
+    "engine.api",
+    "engine.workers",
+    "evalsuite",
+    "engine.flags",
+    "engine.eval",
+    "engine.check",
+    "engine.tune",
+]
+
+
+def imported_by(package):
+    path = ROOT / ("kernels" if package == "engine_kernels" else "") / package.replace(".", "/")
+    for file in path.rglob("*.py") if path.is_dir() else [path.with_suffix(".py")]:
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield "engine.api" if node.module == "engine" else node.module
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_no_layer_imports_a_later_one(layer):
+    later = tuple(f"{name}." for name in LAYERS[LAYERS.index(layer) + 1 :])
+    assert not [name for name in imported_by(layer) if f"{name}.".startswith(later)]
+
+
+def test_the_suites_know_no_tensor_and_no_engine():
+    packages = {name.partition(".")[0] for name in imported_by("evalsuite")}
+    assert "rich" in packages
+    assert not packages & {"torch", "engine", "engine_kernels"}
