@@ -41,10 +41,8 @@ def run_section(section: str, device: str, tiny: bool, limit: float) -> list[Fin
             check=False,
         )
         last_words = " ".join(done.stderr.decode(errors="replace").splitlines()[-3:])
-        output, failure = (
-            done.stdout,
-            f"exit status {done.returncode}: {last_words}" if done.returncode else None,
-        )
+        output = done.stdout
+        failure = f"exit status {done.returncode}: {last_words}" if done.returncode else None
     except subprocess.TimeoutExpired as expired:
         output, failure = expired.stdout or b"", f"stopped after {limit:.0f} s"
     findings = [Finding(**json.loads(line)) for line in output.splitlines() if line.startswith(b'{"name"')]
@@ -75,7 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("PyTorch sees no GPU; `--device cpu --tiny` runs what can run without one")
     if flags.device == "cpu" and not flags.tiny:
         parser.error("--device cpu needs --tiny")
-    out, started = sys.stderr if flags.json else sys.stdout, time.monotonic()
+    out = sys.stderr if flags.json else sys.stdout
+    started = time.monotonic()
     title = f"{machine(torch.device(flags.device))}, torch {torch.__version__}"
     print(title, file=out)
     findings = []

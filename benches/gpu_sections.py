@@ -152,7 +152,8 @@ def against_transformers(setup: Setup) -> Iterator[Finding]:
         whole = torch.tensor([*ids, *completion.tokens])
         with torch.no_grad():
             log_probs = model(whole[None]).logits[0, :-1].log_softmax(-1)
-        chosen, prompt = log_probs.gather(1, whole[1:, None])[:, 0], len(ids) - 1
+        chosen = log_probs.gather(1, whole[1:, None])[:, 0]
+        prompt = len(ids) - 1
         # Rounding may break a near tie, so a generated token only has to be as good as the best.
         errors = torch.cat(
             [chosen[:prompt] - torch.tensor(scored.values), (chosen - log_probs.amax(1))[prompt:]]
@@ -194,9 +195,11 @@ def _time_prompt(decoder: Decoder, length: int, scaling: str) -> tuple[float, fl
 
 
 def model_times(setup: Setup) -> Iterator[Finding]:
-    config, (short, long) = setup.config, (128, 512) if setup.tiny else (32_768, 131_072)
+    config = setup.config
+    short, long = (128, 512) if setup.tiny else (32_768, 131_072)
     backend = select_backend("auto", setup.target(setup.dtypes[0], config))
-    decoder, shape = random_decoder(config, backend), "tiny model" if setup.tiny else "8B shape"
+    decoder = random_decoder(config, backend)
+    shape = "tiny model" if setup.tiny else "8B shape"
     for length, specs in ((short, ("native", "dynamic-ntk", "alibi", "self-extend")), (long, ("native",))):
         # One layer is enough to compile the kernels, and to have cuDNN build its plans.
         one_layer = replace(decoder, config=replace(config, layers=1), layers=decoder.layers[:1])

@@ -51,7 +51,8 @@ def seconds(work: Callable[[], object], device: torch.device, budget: float = 0.
 
 
 def peak(backend: Backend) -> Peak:
-    device, name = backend.device, machine(backend.device).removeprefix("NVIDIA ")
+    device = backend.device
+    name = machine(backend.device).removeprefix("NVIDIA ")
     if name in _DATA_SHEETS and backend.dtype != torch.float32:
         return Peak(*_DATA_SHEETS[name], "data sheet")
     size, copied = (8192, 2**30) if device.type == "cuda" else (1024, 2**28)

@@ -36,7 +36,8 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
 def longbench(flags: argparse.Namespace, **options: Any) -> LongBench:
     data, prompts = flags.data, flags.prompts
     if not data and (local := _TEST_DATA / "longbench").is_dir():
-        data, prompts = [str(local / "data")], prompts or str(local / "config/dataset2prompt.json")
+        data = [str(local / "data")]
+        prompts = prompts or str(local / "config/dataset2prompt.json")
     shared = {"limit": 1, "max_length": flags.max_length, "max_new_tokens": flags.max_new_tokens}
     suite = LongBench(Options(data=data, prompts=prompts, **(shared | options)))
     suite.read()

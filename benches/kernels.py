@@ -89,7 +89,9 @@ def measure(
             amount, unit, contenders = case.flops, "TFLOP/s", backends
         else:
             case = Attention(config, length, 1, _DECODE_REQUESTS, method)
-            amount, unit, contenders = case.cache_bytes(own.dtype), "GB/s", {own_name: own}
+            amount = case.cache_bytes(own.dtype)
+            unit = "GB/s"
+            contenders = {own_name: own}
         ours: list[tuple[str, Callable[[], Work]]] = [
             (name, partial(case.ours, backend)) for name, backend in contenders.items()
         ]
@@ -138,7 +140,8 @@ def plot(results: Sequence[Rate], title: str, path: Path) -> None:
     for (kernel, method, name), rows in group_by(
         timed, lambda row: (row.kernel, row.method, row.backend)
     ).items():
-        panel, style = axes[kernels.index(kernel), methods.index(method)], names.index(name)
+        panel = axes[kernels.index(kernel), methods.index(method)]
+        style = names.index(name)
         points = [row.length for row in rows], [row.rate for row in rows]
         [lines[name]] = panel.plot(*points, color=f"C{style}", marker="osD^vPX*"[style % 8])
         panel.set_xscale("log", base=2)
@@ -180,10 +183,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     except (OSError, BackendUnavailable) as error:
         parser.error(str(error))
-    best, lengths = (
-        peak(next(iter(backends.values()))),
-        flags.lengths or ([4096, 16_384, 65_536] if on_gpu else [1024, 4096]),
-    )
+    best = peak(next(iter(backends.values())))
+    lengths = flags.lengths or ([4096, 16_384, 65_536] if on_gpu else [1024, 4096])
     results = list(measure(config, backends, best, lengths, flags.methods, not flags.no_flex))
 
     title = f"{machine(device)}, {dtype}, {config.heads} heads on {config.kv_heads} of size {config.head_dim}"

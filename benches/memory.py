@@ -47,7 +47,8 @@ def limited_peak(model: str, tokens: int, limit: int) -> tuple[int, float]:
 
 
 def _measure(model: str, dtype: str, device: str, tokens: int) -> float:
-    engine, config = Engine(model, dtype=dtype, device=device).load(), Checkpoint(model).config
+    engine = Engine(model, dtype=dtype, device=device).load()
+    config = Checkpoint(model).config
     ids = torch.randint(config.vocab, (tokens,), generator=torch.Generator().manual_seed(0)).tolist()
     cache = tokens * 2 * config.layers * config.kv_heads * config.head_dim * getattr(torch, dtype).itemsize
     if device == "cpu":

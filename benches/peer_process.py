@@ -42,7 +42,9 @@ def transformers(model: str, dtype: str, device: str) -> Run:
 
 def openvino(model: str, dtype: str, device: str, batched_tokens: int = 8192, lookup: int = 0) -> Run:
     """Continuous batching. `model` is the folder that optimum-cli exported."""
-    core, genai, np = import_module("openvino"), import_module("openvino_genai"), import_module("numpy")
+    core = import_module("openvino")
+    genai = import_module("openvino_genai")
+    np = import_module("numpy")
     scheduler = genai.SchedulerConfig()
     scheduler.max_num_batched_tokens, scheduler.cache_size = batched_tokens, 5
     # Every round has the same prompts.
@@ -55,8 +57,10 @@ def openvino(model: str, dtype: str, device: str, batched_tokens: int = 8192, lo
 
     def decoding(request: Request) -> Any:
         config = genai.GenerationConfig()
-        config.max_new_tokens, config.min_new_tokens = request["max_new_tokens"], request["min_new_tokens"]
-        config.stop_token_ids, config.ignore_eos = set(request["stop_ids"]), not request["stop_ids"]
+        config.max_new_tokens = request["max_new_tokens"]
+        config.min_new_tokens = request["min_new_tokens"]
+        config.stop_token_ids = set(request["stop_ids"])
+        config.ignore_eos = not request["stop_ids"]
         config.eos_token_id = min(request["stop_ids"], default=-1)
         if lookup:
             config.num_assistant_tokens, config.max_ngram_size = lookup, 3

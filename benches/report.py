@@ -27,7 +27,8 @@ _WORDS = ("river", "hill", "road", "walk", "rest", "slow", "high", "long", "then
 
 def write_run(folder: Path, suite: str, samples: int) -> int:
     """Returns how many it holds: the cells are filled evenly."""
-    rng, cells = random.Random(0), list(product(open_suite(suite, Options()).known_tasks, LENGTHS[suite]))
+    rng = random.Random(0)
+    cells = list(product(open_suite(suite, Options()).known_tasks, LENGTHS[suite]))
     each = max(2, ceil(samples / len(cells) / len(METHODS)))
     settings = {"fingerprint": "0", "tokenizer": "0", "dtype": "bfloat16", "window": 8192, "protocol": {}}
     RunFolder(folder).declare(

@@ -51,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     flags = parser.parse_args(arguments)
     options = Options.from_flags(flags)
     # With no method named, no length is refused for the memory that running it would take.
-    model, suite = SuiteModel(Engine(flags.model), methods=()), Ruler(options)
+    model = SuiteModel(Engine(flags.model), methods=())
+    suite = Ruler(options)
     print(f"{'task':<16}{'length':>8}{'samples':>9}{'seconds':>9}{'s/M tokens':>12}{'cached s':>10}")
     for task in suite.tasks:
         for length in suite.lengths:

@@ -62,15 +62,11 @@ def savings(engine: Engine, flags: argparse.Namespace) -> Iterator[tuple[str, di
 
 
 def drift(engine: Engine, flags: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
-    text, job = (
-        jobs.document(engine, flags.max_length),
-        jobs.requests_of(jobs.longbench(flags, max_length=min(flags.max_length, 1024)), engine),
-    )
+    text = jobs.document(engine, flags.max_length)
+    job = jobs.requests_of(jobs.longbench(flags, max_length=min(flags.max_length, 1024)), engine)
     engines = [Engine(flags.model, dtype=dtype, device=flags.device) for dtype in ("float32", "bfloat16")]
-    (exact, rounded), answers = (
-        (each.score([text])[0] for each in engines),
-        [timed(each, job).outputs for each in engines],
-    )
+    exact, rounded = (each.score([text])[0] for each in engines)
+    answers = [timed(each, job).outputs for each in engines]
     errors = [abs(a - b) for a, b in zip(exact.values, rounded.values, strict=True)]
     yield (
         "bfloat16 against float32",
@@ -85,10 +81,8 @@ def drift(engine: Engine, flags: argparse.Namespace) -> Iterator[tuple[str, dict
 
 
 def benchmark(flags: argparse.Namespace) -> None:
-    engine, out = (
-        Engine(flags.model, dtype=flags.dtype, device=flags.device),
-        sys.stderr if flags.json else sys.stdout,
-    )
+    engine = Engine(flags.model, dtype=flags.dtype, device=flags.device)
+    out = sys.stderr if flags.json else sys.stdout
     where = machine(torch.device(engine.device))
     print(
         f"{flags.model} in {engine.dtype} on {where}, backend {engine.backend}",

@@ -52,7 +52,9 @@ class Sections:
 
     def attention(self) -> dict[str, Any]:
         backend, tokens = self.engine._backend, self.flags.document
-        case, rates, peaks = Attention(self.engine._config, tokens, tokens, 1, "rotary"), [], []
+        case = Attention(self.engine._config, tokens, tokens, 1, "rotary")
+        rates = []
+        peaks = []
         for _ in range(self.flags.rounds):
             rates.append(case.flops / seconds(case.ours(backend), backend.device) / 1e12)
             peaks.append(peak(backend).tflops)
@@ -72,10 +74,8 @@ class Sections:
         return {"one": one, "eight": all_eight}
 
     def bands(self) -> dict[str, float]:
-        text, specs = (
-            jobs.document(self.engine, self.flags.max_length),
-            ("native", "self-extend", "dual-chunk"),
-        )
+        text = jobs.document(self.engine, self.flags.max_length)
+        specs = ("native", "self-extend", "dual-chunk")
         rounds = [
             [timed(self.engine, [Score(text, scaling=spec)]) for spec in specs]
             for _ in range(self.flags.rounds)
@@ -87,7 +87,8 @@ class Sections:
 
     def scheduler(self) -> dict[int, float]:
         """Whole steps of a tiny model, so that any growth in the bookkeeping shows."""
-        decoder, found = random_decoder(llama_config(**_TINY), self.engine._backend), {}
+        decoder = random_decoder(llama_config(**_TINY), self.engine._backend)
+        found = {}
         for waiting in (500, 5000):
             requests = [Generate([n % 256] * 64, max_new_tokens=4, stop_ids=[]) for n in range(waiting)]
             running = steps(decoder, requests, chunk_size=64)
@@ -123,14 +124,16 @@ class Sections:
         for run in runs.values():
             run([replace(job[0], tokens=job[0].tokens[:300], max_new_tokens=2)])
         rounds = [[run(job) for run in runs.values()] for _ in range(self.flags.rounds)]
-        timings, found = dict(zip(runs, zip(*rounds, strict=True), strict=True)), {}
+        timings = dict(zip(runs, zip(*rounds, strict=True), strict=True))
+        found = {}
         ours = timings["longscore"]
         for name, own in timings.items():
             # Ours may stop once the scored part is whole, and a peer may leave out the stop id.
             equal = sum(
                 a[: len(b)] == b[: len(a)] for a, b in zip(ours[0].outputs, own[0].outputs, strict=True)
             )
-            ratio, tokens = median_of(own) / median_of(ours), sum(map(len, own[0].outputs))
+            ratio = median_of(own) / median_of(ours)
+            tokens = sum(map(len, own[0].outputs))
             every = ", ".join(f"{each.seconds:.1f}" for each in own)
             against = f"  {ratio:.2f} times ours, {equal} of {len(job)} outputs agree" * (own is not ours)
             self.say(f"  {name:<28}{median_of(own):7.1f} s ({every}){tokens:7,} new tokens{against}")

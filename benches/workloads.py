@@ -111,18 +111,14 @@ class Attention:
 def rowwise(backend: Backend, config: ModelConfig, tokens: int) -> Iterator[tuple[str, Work, int]]:
     """Each kernel's name, its work, and the bytes that it must move."""
     size = backend.dtype.itemsize
-    update, residual = (
-        _normal(backend, tokens, config.hidden),
-        torch.zeros(tokens, config.hidden, device=backend.device),
-    )
+    update = _normal(backend, tokens, config.hidden)
+    residual = torch.zeros(tokens, config.hidden, device=backend.device)
     norm = Norm(torch.ones_like(residual[0]), None, 1e-5, centered=False)
     yield "add and norm", partial(backend.add_norm, residual, update, norm), update.numel() * (8 + 2 * size)
     x = _normal(backend, tokens, 2 * config.mlp_hidden)
     yield "gated activation", partial(backend.activate, x, "silu", True), x.numel() * size * 3 // 2
-    k, slots = (
-        _normal(backend, tokens, config.kv_heads, config.head_dim),
-        torch.arange(tokens, device=backend.device),
-    )
+    k = _normal(backend, tokens, config.kv_heads, config.head_dim)
+    slots = torch.arange(tokens, device=backend.device)
     pages = backend.new_pages(-(-tokens // PAGE), config.kv_heads, config.head_dim)
     store = partial(backend.store_keys, pages, slots, k, _rotation(backend, tokens, config))
     yield "rotate and store", store, 2 * k.numel() * size + 4 * tokens * config.head_dim
@@ -130,10 +126,8 @@ def rowwise(backend: Backend, config: ModelConfig, tokens: int) -> Iterator[tupl
 
 def head(backend: Backend, config: ModelConfig, tokens: int) -> tuple[Work, Work]:
     """Target log-probabilities for a chunk, and the arg-max of one row."""
-    weight, hidden = (
-        backend.pack_head(_normal(backend, config.vocab, config.hidden) / 32),
-        _normal(backend, tokens, config.hidden),
-    )
+    weight = backend.pack_head(_normal(backend, config.vocab, config.hidden) / 32)
+    hidden = _normal(backend, tokens, config.hidden)
     ids = torch.zeros(tokens, dtype=torch.int64, device=backend.device)
     return partial(backend.target_log_probs, hidden, weight, ids), partial(
         backend.arg_max, hidden[:1], weight, ids[:1, None]

@@ -41,7 +41,8 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m engine.e
 
 
 def _export(flags: argparse.Namespace) -> None:
-    scaling, out = Scaling.parse(flags.scaling), flags.out.expanduser().resolve()
+    scaling = Scaling.parse(flags.scaling)
+    out = flags.out.expanduser().resolve()
     _check_target(out)
 
     from engine.model.checkpoint import Checkpoint

@@ -187,10 +187,12 @@ class LongscoreLM(TemplateLM):  # type: ignore[misc]
         return Generate(context, max_new_tokens=count, scaling=self._scaling, stop_ids=())
 
     def _generation(self, prompt: str, gen_kwargs: dict[str, Any]) -> Generate:
-        settings, tokenizer = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS), self._engine.tokenizer
+        settings = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
+        tokenizer = self._engine.tokenizer
         if settings["do_sample"] or settings.pop("num_beams", 1) != 1:
             raise InputError("longscore decodes greedily; pass --gen_kwargs do_sample=False num_beams=1")
-        budget, stops = settings.pop("max_gen_toks"), [stop for stop in settings.pop("until") if stop]
+        budget = settings.pop("max_gen_toks")
+        stops = [stop for stop in settings.pop("until") if stop]
         taken = {
             key: settings.pop(key) for key in ("min_new_tokens", "repetition_penalty") if key in settings
         }

@@ -113,7 +113,8 @@ def _score(flags: argparse.Namespace) -> None:
         )
     else:
         suite = benchmark = _benchmark(flags.suite, Options.from_flags(flags), "prediction format of its own")
-        model, manifest = Path(flags.folder).resolve().name, {"suite": suite.name}
+        model = Path(flags.folder).resolve().name
+        manifest = {"suite": suite.name}
         records = [replace(record, model=model) for record in benchmark.read_predictions(flags.folder)]
     records = [record for record in records if record.length in suite.lengths or not suite.lengths]
     if not records:

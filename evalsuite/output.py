@@ -128,7 +128,8 @@ def _in_task_order(results: Sequence[Result]) -> list[list[Result]]:
 
 def _methods_across(results: Sequence[Result]) -> Table:
     methods = list(dict.fromkeys(row.arm.method for row in results))
-    table, previous = _table(["task", "metric"], ["n", *(method or "score" for method in methods)]), None
+    table = _table(["task", "metric"], ["n", *(method or "score" for method in methods)])
+    previous = None
     for rows in _in_task_order(results):
         by_method = {row.arm.method: row for row in rows}
         figures = [_figure(by_method.get(method)) for method in methods]

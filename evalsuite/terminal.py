@@ -53,10 +53,8 @@ class _Warnings(logging.Handler):
 
 def run_command(command: Callable[[], int | None], *bad_input: type[Exception]) -> int:
     """Returns the exit status."""
-    handler, loggers = (
-        _Warnings(),
-        [logging.getLogger(name) for name in ("engine", "engine_kernels", "evalsuite")],
-    )
+    handler = _Warnings()
+    loggers = [logging.getLogger(name) for name in ("engine", "engine_kernels", "evalsuite")]
     expected: tuple[type[Exception], ...] = (SuiteError, *bad_input)
     for logger in loggers:
         logger.addHandler(handler)

@@ -149,7 +149,8 @@ class Conformance:
     def _neutral(self, link: Link) -> Link | None:
         if link.method.neutral is None:
             return None
-        ctx, parameters = self._config.context(_NATIVE, self._length, self._length), link.method.parameters
+        ctx = self._config.context(_NATIVE, self._length, self._length)
+        parameters = link.method.parameters
         formulas = link.method.neutral.items()
         required = tuple((key, value) for key, value in link.settings if parameters[key].required)
         return Link(link.name, required).updated(
@@ -195,7 +196,8 @@ class Conformance:
         job = Job(
             0, (), str(self._chain), Planner(config, _WHOLE).layout(str(self._chain), prompt_len, length)
         )
-        job.held, generator = list(range(job.layout.peak_pages)), torch.Generator().manual_seed(0)
+        job.held = list(range(job.layout.peak_pages))
+        generator = torch.Generator().manual_seed(0)
         q, k, v = (
             torch.randn(length, n, config.head_dim, generator=generator)
             for n in (config.heads, *[config.kv_heads] * 2)

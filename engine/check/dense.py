@@ -36,7 +36,8 @@ def dense_attention(plan: Plan, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, s
         return torch.cat([z.real, z.imag, x[..., 2 * pairs :]], -1)
 
     q, k, v = (x.double().repeat_interleave(heads // x.shape[1], 1).transpose(0, 1) for x in (q, k, v))
-    scores, unclaimed = q.new_full((heads, len(rows), tokens), -math.inf), j <= i
+    scores = q.new_full((heads, len(rows), tokens), -math.inf)
+    unclaimed = j <= i
     for band in plan.bands:
         inside = unclaimed & ((j >= per_head(band.start)[0, rows]) | (j == i))
         unclaimed = unclaimed & ~inside
@@ -44,7 +45,8 @@ def dense_attention(plan: Plan, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, s
             continue
         slopes = q.new_zeros(heads) if plan.slopes is None else plan.slopes
         bias = -slopes[:, None, None] * (per_head(band.q)[:, rows] - per_head(band.k).mT)
-        queries, keys = (turned(q, band.q) * per_head(plan.gain))[:, rows], turned(k, band.k)
+        queries = (turned(q, band.q) * per_head(plan.gain))[:, rows]
+        keys = turned(k, band.k)
         given = AttentionInput(queries, keys, v, i, j, scale, None, bias.where(inside, -math.inf))
         if plan.attend:
             return _own_attention(plan, given)

@@ -45,7 +45,9 @@ def check_model(flags: argparse.Namespace) -> bool:
     print(f"{flags.model} ({checkpoint.model_type}, a window of {engine.window:,} tokens)")
     print(f"longscore in {engine.dtype} on {engine.backend}, against {oracle} in float32\n", flush=True)
 
-    window, device, tolerances = engine.window, torch.device(engine.device), _TOLERANCES[engine.dtype]
+    window = engine.window
+    device = torch.device(engine.device)
+    tolerances = _TOLERANCES[engine.dtype]
     length = _length(checkpoint.config, window, _FLOPS[device.type])
     text = _text(length)
     findings = [_compare_ids(engine, text, bool(flags.trust_remote_code))]
@@ -166,7 +168,8 @@ def _with_adapter(model: Any, checkpoint: Checkpoint) -> Any:
 @torch.inference_mode()
 def _log_probs(model: Any, ids: list[int], positions: Tensor) -> Tensor:
     """The distribution of the token at each of the positions."""
-    tokens, rows = torch.tensor([ids], device=model.device), (positions - 1).to(model.device)
+    tokens = torch.tensor([ids], device=model.device)
+    rows = (positions - 1).to(model.device)
     logits: Tensor = model(input_ids=tokens, logits_to_keep=rows, use_cache=False).logits[0]
     return logits.log_softmax(-1).cpu()
 

@@ -33,7 +33,10 @@ class ModelRun:
         shard: tuple[int, int] | None,
         preview: bool = False,
     ) -> None:
-        self._name, self.engine, self.suite, self._folder = subject.name, engine, suite, folder
+        self._name = subject.name
+        self.engine = engine
+        self.suite = suite
+        self._folder = folder
         self._shard, self._preview = shard, preview
         self.methods = list(dict.fromkeys(["native"] * suite.adds_baseline + subject.methods))
         self.workload = suite.build(SuiteModel(engine, self.methods, preview, folder))
@@ -114,7 +117,8 @@ class ModelRun:
 
     def records(self, status: Console) -> list[Record]:
         """Of every method and sample, in that order."""
-        wanted, known = [sample for samples in self.by_arm.values() for sample in samples], self.stored
+        wanted = [sample for samples in self.by_arm.values() for sample in samples]
+        known = self.stored
         if len(missing := self.missing(wanted)) < len(wanted):
             status.print(
                 f"Resuming: {len(wanted) - len(missing):,} of {len(wanted):,} samples are in the folder."

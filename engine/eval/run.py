@@ -53,7 +53,9 @@ def suite_runs(sweep: Sweep) -> list[SuiteRun]:
 
 
 def evaluate(sweep: Sweep) -> int:
-    flags, status, runs = sweep.flags, console(sys.stderr), suite_runs(sweep)
+    flags = sweep.flags
+    status = console(sys.stderr)
+    runs = suite_runs(sweep)
     kept = f"The finished samples are in {flags.out}: run the same command to go on."
     how_to_go_on = kept if flags.out else "Nothing was kept. With --out DIR, the same command resumes a run."
     try:

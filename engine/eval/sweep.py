@@ -55,7 +55,8 @@ def read_flags(arguments: Sequence[str] | None, prog: str) -> tuple[argparse.Nam
 
 
 def plan_sweep(flags: argparse.Namespace, config: ConfigFile, parser: Parser) -> Sweep:
-    subjects, suites = _subjects(flags, config, parser), _suites(flags, config, parser)
+    subjects = _subjects(flags, config, parser)
+    suites = _suites(flags, config, parser)
     absent = {name for each in subjects for name in each.only_suites or ()} - {
         each[0].name for each in suites
     }

@@ -34,7 +34,9 @@ _OF_TRAINING = (
 
 class Adapter:
     def __init__(self, source: str, names: WeightNames) -> None:
-        self.name, self.folder, self._names = source, locate(source, None), names
+        self.name = source
+        self.folder = locate(source, None)
+        self._names = names
         self._config_file = self.folder / "adapter_config.json"
         if not self._config_file.is_file():
             raise InputError(f"{source} has no adapter_config.json, so it is not a PEFT adapter")
@@ -49,7 +51,8 @@ class Adapter:
             raise InputError(f"{source} has no adapter_model.safetensors, and no adapter_model.bin")
         self.files_beside = beside = first_file_set(source, self.folder, [[_TRAINED_BESIDE]]) or []
         self._paths = files + beside
-        self._files, self._beside = TensorFiles(files, self._rename), TensorFiles(beside, self._rename)
+        self._files = TensorFiles(files, self._rename)
+        self._beside = TensorFiles(beside, self._rename)
         if not self._files.stored:
             raise InputError(f"{files[0]} holds no tensors, so the adapter would change nothing")
         self.unused = set(self._files.stored) | set(self._beside.stored)
@@ -59,12 +62,14 @@ class Adapter:
         # The other initialisations change the base model's weights, in a way that the files do not hold.
         config.require("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         config.ignore(*_OF_TRAINING)
-        self._alpha, alphas = config.get(8.0, "lora_alpha"), config.mapping("alpha_pattern")
+        self._alpha = config.get(8.0, "lora_alpha")
+        alphas = config.mapping("alpha_pattern")
         try:
             self._alphas = {re.compile(rf"(.*\.)?({key})"): float(alphas[key]) for key in alphas}
         except (re.error, TypeError, ValueError) as error:
             raise InputError(f"its alpha_pattern must map regular expressions to numbers: {error}") from error
-        self._rank_stabilised, self._dora = config.get(False, "use_rslora"), config.get(False, "use_dora")
+        self._rank_stabilised = config.get(False, "use_rslora")
+        self._dora = config.get(False, "use_dora")
         config.refuse(*config.unread())
 
     def _rename(self, key: str) -> str | None:
@@ -112,7 +117,8 @@ class Adapter:
             ("lora_A.weight", "lora_B.weight"),
             ("lora_embedding_A", "lora_embedding_B"),
         ):
-            down, up = self._take(f"{module}.{down_name}"), self._take(f"{module}.{up_name}")
+            down = self._take(f"{module}.{down_name}")
+            up = self._take(f"{module}.{up_name}")
             if down is None and up is None:
                 continue
             if down is None or up is None:

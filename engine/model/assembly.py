@@ -18,7 +18,8 @@ def build_decoder(
     config: ModelConfig, names: WeightNames, take: Callable[..., Tensor], backend: Backend
 ) -> Decoder:
     """`take(name, *shape)` gives a view of a weight. Only this rank's part is read, and no view is kept."""
-    parts, shape = _Assembly(config, names, take, backend), (config.vocab, config.hidden)
+    parts = _Assembly(config, names, take, backend)
+    shape = (config.vocab, config.hidden)
     embedding, head = None, []
     if config.split.rank == 0:
         embedding = backend.place(_copy(take(f"{names.embedding}.weight", *shape)))
@@ -46,7 +47,9 @@ class _Assembly:
     backend: Backend
 
     def layer(self, index: int) -> Layer:
-        config, names, at = self.config, self.names, f"{self.names.layers}.{index}"
+        config = self.config
+        names = self.names
+        at = f"{self.names.layers}.{index}"
         routed = config.mixture is not None and index in config.mixture.layers
         return Layer(
             attention_norm=self.norm(f"{at}.{names.attention_norm}"),
@@ -83,7 +86,9 @@ class _Assembly:
             parts = self._parts(at, names.qkv, kind, heights, width)
         q, k, v = (part.view(config.kv_heads, -1, config.head_dim, *width) for part in parts)
         heads, group = torch.tensor(config.own_heads), q.shape[1]
-        q, k, v = q[heads // group, heads % group], k[config.own_kv_heads, 0], v[config.own_kv_heads, 0]
+        q = q[heads // group, heads % group]
+        k = k[config.own_kv_heads, 0]
+        v = v[config.own_kv_heads, 0]
         if names.interleaved:
             pairs = config.positions.rotary_dim
             order = [*range(0, pairs, 2), *range(1, pairs, 2), *range(pairs, config.head_dim)]

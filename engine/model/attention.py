@@ -37,7 +37,8 @@ def attend(ops: Backend, q: Tensor, tables: Tables, pages: LayerCache, scale: fl
 
 def _call_own(ops: Backend, q: Tensor, own: OwnAttention, pages: LayerCache, scale: float) -> Tensor:
     rows, (tokens, heads, head_dim) = own.rows, q.shape
-    table, end = ops.upload(torch.tensor(rows.pages[0])), own.first_token + tokens
+    table = ops.upload(torch.tensor(rows.pages[0]))
+    end = own.first_token + tokens
     k, v = (
         each.float().repeat_interleave(heads // rows.kv_heads, dim=1).transpose(0, 1)
         for each in ops.read_pages(pages.keys[0], pages.values, table, end, head_dim)

@@ -67,7 +67,8 @@ class Decoder:
         q, k, v = self._project(ops.add_norm(residual, update, layer.attention_norm), layer)
         attention.store(ops, k, v, slots, tables, pages)
         if tables.kept is not None:
-            residual, q = residual.index_select(0, tables.kept), q.index_select(0, tables.kept)
+            residual = residual.index_select(0, tables.kept)
+            q = q.index_select(0, tables.kept)
         if not len(q):
             return residual, None
         heads = attention.attend(ops, q, tables, pages, config.scale)
@@ -92,7 +93,8 @@ class Decoder:
         heads, kv_heads = len(config.own_heads), len(config.own_kv_heads)
         q, k, v = qkv.unflatten(1, (-1, config.head_dim)).split([heads, kv_heads, kv_heads], dim=1)
         if layer.qk_norms:
-            q, k = self._normed(q, layer.qk_norms[0]), self._normed(k, layer.qk_norms[1])
+            q = self._normed(q, layer.qk_norms[0])
+            k = self._normed(k, layer.qk_norms[1])
         return q, k, v
 
     def _normed(self, x: Tensor, norm: Norm) -> Tensor:

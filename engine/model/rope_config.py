@@ -17,7 +17,8 @@ _KINDS = ("linear", "dynamic", "yarn", "dynamic-yarn", "longrope", "llama3")
 
 
 def _rope_section(config: ConfigReader, base: float, fraction: float) -> ConfigReader:
-    old, new = config.section("rope_scaling"), config.section("rope_parameters")
+    old = config.section("rope_scaling")
+    new = config.section("rope_parameters")
     if not config.raw("rope_scaling"):
         return new
     # transformers would let rope_scaling replace all of rope_parameters, and lose what was trained.
@@ -44,7 +45,8 @@ def read_rotary(
     rotary_dim = int(head_dim * stated)
     if (fraction is None and stated != 1) or rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise InputError(f"this model type cannot rotate {rotary_dim} of {head_dim} head dimensions")
-    base, positions = rope.get(base, "rope_theta"), config.get(positions, "max_position_embeddings")
+    base = rope.get(base, "rope_theta")
+    positions = config.get(positions, "max_position_embeddings")
     kind = rope.get("default", "rope_type", "type")
     link, reach = _read_scaling(config, rope, "longrope" if kind in longrope_names else kind, positions)
     for key in ("long_factor", "short_factor") if link and link.name == "longrope" else ():

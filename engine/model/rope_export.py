@@ -126,7 +126,8 @@ def _spelled(links: list[Link], ctx: Context) -> dict[str, Any]:
     """Of one method, or of several that are all linear."""
     if not links:
         return {"rope_type": "default"}
-    name, settings = links[0].name, list[dict[str, Any]](dict(link.settings) for link in links)
+    name = links[0].name
+    settings = list[dict[str, Any]](dict(link.settings) for link in links)
     rope: dict[str, Any] = {"rope_type": _TYPES[name]}
     for key, value in settings[0].items():
         rope[ORIGINAL if key == "original_len" else key] = (

@@ -49,10 +49,8 @@ class Tokenizer:
                 )
             elif (folder / "tokenizer.model").is_file():
                 # transformers 5 has dropped the default under which these checkpoints were made.
-                loader, defaults = (
-                    PreTrainedTokenizerFast,
-                    {"add_bos_token": settings.get("add_bos_token", True)},
-                )
+                loader = PreTrainedTokenizerFast
+                defaults = {"add_bos_token": settings.get("add_bos_token", True)}
             elif has_tokenizer(folder):
                 loader = AutoTokenizer
             else:

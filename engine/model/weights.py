@@ -22,7 +22,8 @@ class _Weights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         names = checkpoint.family.names
         self._checkpoint = checkpoint
-        self._embedding, self._head = f"{names.embedding}.weight", f"{names.head}.weight"
+        self._embedding = f"{names.embedding}.weight"
+        self._head = f"{names.head}.weight"
         self.files = TensorFiles(
             checkpoint.weight_files, lambda key: None if re.fullmatch(names.unused, key) else names.short(key)
         )

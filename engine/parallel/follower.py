@@ -82,7 +82,8 @@ class _Follower:
                 f"cuda:{first.index + int(os.environ['LOCAL_RANK'] if torchrun_place() else member.rank)}"
             )
             torch.cuda.set_device(device)
-        checkpoint, config = Checkpoint(*source), replace(config, split=Split(member.rank, member.ranks))
+        checkpoint = Checkpoint(*source)
+        config = replace(config, split=Split(member.rank, member.ranks))
         if checkpoint.fingerprint != fingerprint:
             raise InputError(f"{checkpoint.name} is not the checkpoint that rank 0 has")
         self._decoder = load_decoder(
@@ -101,7 +102,8 @@ class _Follower:
             run_plugin(path, source)
         assert self._decoder
         self._forward = None  # frees the last cache
-        self._planner, self._jobs = Planner(self._decoder.config, chunk_size), dict[int, _Mirror]()
+        self._planner = Planner(self._decoder.config, chunk_size)
+        self._jobs = dict[int, _Mirror]()
         self._forward = make(self._decoder, *arguments)
 
     def forward(self, step: Sequence[Fed], more: Sequence[object]) -> None:

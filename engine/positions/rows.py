@@ -30,7 +30,8 @@ class PlanValues:
 
     def between(self, start: int, end: int) -> "PlanValues":
         rows = slice(start - self.start, end - self.start)
-        keys, bands = [each[rows] for each in self.key_positions], {k: v[rows] for k, v in self.bands.items()}
+        keys = [each[rows] for each in self.key_positions]
+        bands = {k: v[rows] for k, v in self.bands.items()}
         return PlanValues(start, end, self.freq[rows], self.amp[rows], self.gain[rows], keys, bands)
 
     def of_heads(self, heads: list[int], kv_heads: list[int]) -> "PlanValues":
@@ -91,7 +92,9 @@ def bounds(plan: Plan, i: Tensor) -> list[tuple[Array, Array]]:
 
 
 def evaluate(plan: Plan, start: int, end: int, ctx: Context) -> PlanValues:
-    i, copies, pairs = token_indices(start, end), key_maps(plan), ctx.rotary_dim // 2
+    i = token_indices(start, end)
+    copies = key_maps(plan)
+    pairs = ctx.rotary_dim // 2
     freq = called(plan.freq, i) if plan.freq else i.new_zeros(pairs)
     tables = ctx.kv_heads if freq.ndim > 1 and freq.shape[-2] > 1 else 1
     try:

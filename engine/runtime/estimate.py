@@ -42,7 +42,8 @@ def _measured_rate(config: ModelConfig, backend: Backend) -> float:
     """Multiplications a second in one layer of this shape, on a text long enough to time."""
     config = replace(config, layers=1, vocab=HEAD_SLICE, mixture=None, sliding=None, split=Split())
     chunk_size = DEFAULT_CHUNK_SIZE[backend.device.type]
-    runner, tokens = Runner(config, backend, lambda: random_decoder(config, backend), chunk_size), 64
+    runner = Runner(config, backend, lambda: random_decoder(config, backend), chunk_size)
+    tokens = 64
     while True:
         # The first round loads and compiles.
         for _ in range(2):

@@ -25,7 +25,8 @@ class Job:
         self.tokens = tokens if isinstance(tokens, array) and tokens.typecode == "i" else array("i", tokens)
         self.scaling = scaling
         self.layout = layout
-        self.prompt_len, self.total_len = layout.ctx.prompt_len, layout.ctx.total_len
+        self.prompt_len = layout.ctx.prompt_len
+        self.total_len = layout.ctx.total_len
         self.cached = 0
         self.held: list[int] = []  # its pages
         self._plan_values: dict[int, PlanValues] = {}

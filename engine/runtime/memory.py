@@ -22,7 +22,8 @@ _CPU_BATCHING_SHARE = 0.25
 def free_bytes(device: torch.device, limit: int | None, ranks: int = 1) -> float:
     """`limit` is for the whole process on a CPU, and for its tensors on a GPU."""
     if device.type == "cpu":
-        free, used = psutil.virtual_memory().available / ranks, psutil.Process().memory_info().rss
+        free = psutil.virtual_memory().available / ranks
+        used = psutil.Process().memory_info().rss
     else:
         used = torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used
@@ -88,7 +89,8 @@ class MemoryPlanner:
 
     def cache_pages(self, layouts: list[Layout]) -> int:
         """As many as the requests can use and memory allows, and always enough for any one of them."""
-        wanted, page = sum(each.peak_pages + 1 for each in layouts), self._page_bytes(layouts[0].key_copies)
+        wanted = sum(each.peak_pages + 1 for each in layouts)
+        page = self._page_bytes(layouts[0].key_copies)
         room = self.room() - self._workspace_bytes(wanted * PAGE, len(layouts))
         share = _CPU_BATCHING_SHARE if self.backend.device.type == "cpu" and not self.limit else 1
         return max(min(wanted, int(room * share // page)), *(each.peak_pages for each in layouts))

@@ -20,7 +20,8 @@ from engine_kernels.reference import capped
 
 def hand_out(decoder: Decoder, hidden: Tensor, chunks: Sequence[Chunk]) -> None:
     """`hidden` has a row for each of the chunks' outputs."""
-    backend, wanted = decoder.backend, {chunk.job: chunk.outputs for chunk in chunks if chunk.outputs}
+    backend = decoder.backend
+    wanted = {chunk.job: chunk.outputs for chunk in chunks if chunk.outputs}
     ends = dict(zip(wanted, accumulate(map(len, wanted.values())), strict=True))
 
     def rows_of(jobs: Sequence[Job]) -> Tensor:
@@ -64,7 +65,8 @@ def _score(decoder: Decoder, hidden: Tensor, wanted: dict[Scoring, range]) -> li
 
 def _choose(decoder: Decoder, hidden: Tensor, wanted: dict[Generation, range]) -> tuple[Tensor, ...]:
     """Each row's best logit, and its token. A soft cap keeps the order of the logits."""
-    backend, rows = decoder.backend, [(job, at) for job, positions in wanted.items() for at in positions]
+    backend = decoder.backend
+    rows = [(job, at) for job, positions in wanted.items() for at in positions]
     if all(job.request.repetition_penalty == 1 for job in wanted):
         banned = [job.banned(at) for job, at in rows]
         width = max(1, *map(len, banned))

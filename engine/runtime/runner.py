@@ -53,7 +53,8 @@ class Runner:
 
     def attention_kernels(self, scaling: str, layout: Layout) -> set[str]:
         """What would prefill the request. Raises InputError if the backend cannot."""
-        job, length = Job(0, (), scaling, replace(layout, recycled=None)), layout.ctx.total_len
+        job = Job(0, (), scaling, replace(layout, recycled=None))
+        length = layout.ctx.total_len
         job.held, size = [0], min(self.chunk_size, length, _LONGEST_PROBE)
         chunks = [Chunk(job, 0, size), Chunk(job, length - size, length)]
         builders = [TableBuilder(chunks, [plan, plan], self.config) for plan in layout.distinct_plans]

@@ -66,7 +66,8 @@ def shared_pages(earlier: Job, job: Job) -> int:
     """How many of the earlier job's first pages hold just what this one would compute."""
     if earlier.layout.recycled or job.layout.recycled:
         return 0
-    most, count = min(len(earlier.tokens) - 1, len(job.tokens), job.first_output) // PAGE, 0
+    most = min(len(earlier.tokens) - 1, len(job.tokens), job.first_output) // PAGE
+    count = 0
     while count < most and _page(earlier, count) == _page(job, count):
         count += 1
     return count if count and layers_equal(earlier.layout.plans, job.layout.plans, count * PAGE) else 0

@@ -96,11 +96,13 @@ class TableBuilder:
 
     def attention_rows(self) -> list[Rows]:
         """For each band."""
-        config, pages = self._config, [chunk.job.pages for chunk in self._chunks]
+        config = self._config
+        pages = [chunk.job.pages for chunk in self._chunks]
         rows = []
         for (_, copy), band in self._bands.items():
             lo, hi = (torch.from_numpy(band[:, column].astype(np.int32)) for column in (0, 1))
-            shape, alibi = (len(config.own_heads), len(config.own_kv_heads)), self._alibi(band[:, 2], copy)
+            shape = (len(config.own_heads), len(config.own_kv_heads))
+            alibi = self._alibi(band[:, 2], copy)
             rows.append(Rows(self._starts, pages, lo, hi, *shape, config.attention_cap, alibi))
         return rows
 
@@ -138,11 +140,13 @@ class TableBuilder:
 
     def _rotation(self, positions: Array, backend: Backend, gain: Tensor | None = None) -> Rotation:
         if self._uploaded is None:
-            freq, amp = ([own.freq for own in self._values], [own.amp[:, :, None] for own in self._values])
+            freq = [own.freq for own in self._values]
+            amp = [own.amp[:, :, None] for own in self._values]
             self._uploaded = _joined(freq, backend), _joined(amp, backend)
         freq_table, amp_table = self._uploaded
         angles = _joined([positions[:, None, None]], backend) * freq_table
-        cos, sin = (angles.cos() * amp_table).float(), (angles.sin() * amp_table).float()
+        cos = (angles.cos() * amp_table).float()
+        sin = (angles.sin() * amp_table).float()
         return Rotation(cos, sin, cos.new_ones(len(cos)) if gain is None else gain)
 
     def _alibi(self, query_positions: Array, copy: int) -> Alibi | None:

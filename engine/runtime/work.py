@@ -13,7 +13,8 @@ _DECODE_COST = 8
 
 def cost(config: ModelConfig, job: Job, end: int) -> float:
     """The multiplications that take the job to position `end`."""
-    parameters, width = config.layer_parameters(), config.layers * len(config.own_heads) * config.head_dim
+    parameters = config.layer_parameters()
+    width = config.layers * len(config.own_heads) * config.head_dim
 
     def prefill(tokens: int) -> int:
         return tokens * (parameters + width * tokens)

@@ -31,7 +31,8 @@ def tune(flags: argparse.Namespace, starts: Sequence[Scaling], suite: Perplexity
             f"the text fills one window of {length:,} tokens, and the search and its report need one each. "
             "Name more text with --data"
         )
-    searched, held_out = windows[: len(windows) // 2], windows[len(windows) // 2 :]
+    searched = windows[: len(windows) // 2]
+    held_out = windows[len(windows) // 2 :]
     status.print(
         f"{flags.model}, window {engine.window:,} tokens\n"
         f"{engine.dtype} on {engine.device}, backend {engine.backend}"

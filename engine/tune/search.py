@@ -159,10 +159,8 @@ class Search:
             if not self._budget.allows():
                 return
             # A bump over neighbouring pairs moves the loss more than lone pairs do, when there are many.
-            centre, width = (
-                self._random.uniform(0, len(divisors)),
-                self._random.uniform(0.05, 0.3) * len(divisors),
-            )
+            centre = self._random.uniform(0, len(divisors))
+            width = self._random.uniform(0.05, 0.3) * len(divisors)
             height = self._random.gauss(0, 0.4)
             bumped = (
                 x * math.exp(height * math.exp(-(((t - centre) / width) ** 2)))

@@ -49,7 +49,9 @@ class Builder:
 
     def __init__(self, pool: Pool, ability: str, ids: Ids, settings: Settings) -> None:
         self.task = f"{pool.name}_{pool.kind}_{ability}"
-        self._ability, self._settings, self._writer = ability, settings, Writer(pool, ability, ids)
+        self._ability = ability
+        self._settings = settings
+        self._writer = Writer(pool, ability, ids)
         example_items, items = set_example_aside(pool.items, pool.kind)
         self._planner = Planner(items, pool.kind, ability, settings.seed, settings.repeat)
         example = Planner(example_items, pool.kind, ability, settings.seed, repeat=False).plan(0)
@@ -79,7 +81,8 @@ class Builder:
         question = writer.question(packed.evidence)
         while True:
             shown = self._placed(packed, depth, Random(f"{self._settings.seed} places {index}"))
-            lines, answers = list(map(writer.line, shown)), writer.answers(packed.evidence, shown)
+            lines = list(map(writer.line, shown))
+            answers = writer.answers(packed.evidence, shown)
             if (size := self._size("".join(lines), question, answers)) <= length or not packed.filler:
                 break
             packed.filler.pop()  # tokens did not quite add up
@@ -111,16 +114,15 @@ class Builder:
     def _size(self, context: str, question: str, answers: Sequence[str]) -> int:
         """In words it counts the answer, as M4LE does. In tokens it counts all that the model must hold."""
         count = self._settings.count
-        prompt, answer = (
-            count(self._opening + context + question + self._writer.answer_prefix),
-            max(map(count, answers)),
-        )
+        prompt = count(self._opening + context + question + self._writer.answer_prefix)
+        answer = max(map(count, answers))
         return prompt + (
             answer if self._settings.unit == "words" else output_budget(answer) + _CHAT_TEMPLATE_TOKENS
         )
 
     def _cost_of(self, copy: Copy) -> int:
-        count, cost = self._settings.count, self._settings.count(self._writer.line(copy))
+        count = self._settings.count
+        cost = self._settings.count(self._writer.line(copy))
         if not self._writer.asks_for_all:
             return cost
         answer = count(copy.item.target + "\n")

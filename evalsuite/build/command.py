@@ -53,12 +53,14 @@ def add_build_flags(parser: argparse.ArgumentParser) -> None:
 def run_build(flags: argparse.Namespace) -> None:
     options = Options.from_flags(flags)
     abilities = dict.fromkeys(choose("ability", name, ABILITIES) for name in options.tasks or ABILITIES)
-    lengths, depths = options.length_values(1024 if flags.tokenizer else 1000), _depths(flags.depths)
+    lengths = options.length_values(1024 if flags.tokenizer else 1000)
+    depths = _depths(flags.depths)
     if lengths[-1] > _LONGEST:
         raise SuiteError(f"--lengths go up to {_LONGEST}, not {lengths[-1]}")
     pool = read_pool(flags.data, _renamed(flags.fields), flags.translations, flags.data_revision)
     unit, counter = ("tokens", _token_counter(flags.tokenizer)) if flags.tokenizer else ("words", count_words)
-    settings, ids = Settings(unit, counter, depths, flags.seed, flags.repeat), Ids(pool, flags.seed)
+    settings = Settings(unit, counter, depths, flags.seed, flags.repeat)
+    ids = Ids(pool, flags.seed)
     builders = [Builder(pool, ability, ids, settings) for ability in abilities]
     _check_lengths(builders, lengths, flags.samples, settings)
     out = Path(flags.out).expanduser()
@@ -66,7 +68,8 @@ def run_build(flags: argparse.Namespace) -> None:
         files = _write(builders, lengths, flags.samples, out)
     except OSError as error:
         raise SuiteError(f"cannot write into {out}: {error.strerror}") from error
-    language, listed = "Chinese" if pool.chinese else "English", ", ".join(map(str, lengths))
+    language = "Chinese" if pool.chinese else "English"
+    listed = ", ".join(map(str, lengths))
     print(f"{len(pool.items):,} items, asked about in {language}.")
     print(f"{flags.samples:,} samples for each task at each of {listed} {unit}:")
     print(*files, f"Run them with: longscore eval --suite built --data {flags.out}", sep="\n")

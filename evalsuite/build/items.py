@@ -60,7 +60,8 @@ def read_pool(
     texts = [_line(row, names["text"]) for row in rows]
     field = next((field for field in targets if rows[0].has(rows[0].first_field(*names[field]))), None)
     if translations:
-        field, others = "translation", _read(translations, [names["text"]], revision)
+        field = "translation"
+        others = _read(translations, [names["text"]], revision)
         entries = [("", [_line(row, names["text"])]) for row in _parallel(rows, others)]
     elif field == "question":
         entries = [(_line(row, names[field]), row.answers(*names["answers"])) for row in rows]

@@ -16,7 +16,9 @@ class Ids:
     """One for each copy of each item. None comes twice, or occurs in an item."""
 
     def __init__(self, pool: Pool, seed: int) -> None:
-        self._rng, self._items, self._ids = Random(f"{seed} ids"), len(pool.items), list[str]()
+        self._rng = Random(f"{seed} ids")
+        self._items = len(pool.items)
+        self._ids = list[str]()
         texts = (" ".join((item.text, item.question, *item.answers)).upper() for item in pool.items)
         self._taken = {id for text in texts for id in re.findall("(?=([A-F][0-9A-F]{5}))", text)}
 

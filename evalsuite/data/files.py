@@ -53,7 +53,8 @@ def parse_json(text: str, file: File | str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        line, cause = first_line + error.lineno - 1, error.msg.removesuffix(" at")
+        line = first_line + error.lineno - 1
+        cause = error.msg.removesuffix(" at")
         raise SuiteError(
             f"{file}, line {line}: not valid JSON, or cut off ({cause} at column {error.colno})"
         ) from error

@@ -18,7 +18,8 @@ def corpus_bleu(pairs: Iterable[tuple[str, Sequence[str]]], chinese: bool) -> fl
 def bleu_counts(output: str, references: tuple[str, ...], chinese: bool) -> tuple[int, ...]:
     """What adds up over a corpus: the reference's length, the n-grams matched, and the n-grams put out."""
     tokenize = _tokenizer(chinese)
-    words, reference_words = tokenize(output).split(), [tokenize(text).split() for text in references]
+    words = tokenize(output).split()
+    reference_words = [tokenize(text).split() for text in references]
     matched, possible = [], []
     for order in _ORDERS:
         found = _ngrams(words, order)

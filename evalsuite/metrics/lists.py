@@ -13,7 +13,8 @@ def ndcg(lines: Sequence[str], gold: Sequence[str]) -> float:
     def discounted(gains: Iterable[int]) -> float:
         return sum(gain / log2(rank + 1) for rank, gain in enumerate(gains, 1))
 
-    gains, places = {item: len(gold) - index for index, item in enumerate(gold)}, _last_places(lines)
+    gains = {item: len(gold) - index for index, item in enumerate(gold)}
+    places = _last_places(lines)
     ranking = sorted(places, key=places.__getitem__)[: len(gold)]
     return discounted(gains.get(line, 0) for line in ranking) / discounted(sorted(gains.values())[::-1])
 

@@ -35,7 +35,8 @@ def rouge_l(output: str, reference: str) -> Overlap:
 
     It counts the distinct words that lie on the subsequence of any pair of sentences.
     """
-    outputs, references = _sentences(output.split(".")), _sentences(reference.split("."))
+    outputs = _sentences(output.split("."))
+    references = _sentences(reference.split("."))
     if not outputs or not references:
         return Overlap()
     columns = [(_positions(words), len(words)) for words in dict.fromkeys(map(tuple, outputs))]

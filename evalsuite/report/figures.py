@@ -61,7 +61,8 @@ def _score_axis(canvas: Canvas, task: str) -> None:
     """Of all panels, once they are drawn."""
     for axes in canvas.panels:
         axes.set_ylabel(one_line(score_name(task)))
-    lowest, highest = min(a.dataLim.ymin for a in canvas.panels), max(a.dataLim.ymax for a in canvas.panels)
+    lowest = min(a.dataLim.ymin for a in canvas.panels)
+    highest = max(a.dataLim.ymax for a in canvas.panels)
     if task == "perplexity" and highest > 10 * lowest:
         axes.set_yscale("log")
         if highest < 1000 * lowest:
@@ -91,7 +92,8 @@ def _points(
 
 
 def _by_length(study: Study, task: str) -> Picture:
-    lengths, models = [length for length in study.lengths(task) if length], _panels(study)
+    lengths = [length for length in study.lengths(task) if length]
+    models = _panels(study)
     at = {length: np.log2(length) if isinstance(length, int) else i for i, length in enumerate(lengths)}
     canvas = Canvas(_names(study), len(models))
     for axes, (model, entries) in zip(canvas.panels, models.items(), strict=True):
@@ -114,7 +116,8 @@ def _by_length(study: Study, task: str) -> Picture:
 
 
 def _by_task(study: Study) -> Picture:
-    tasks, count = list(dict.fromkeys(study.tasks + study.headlines)), len(study.entries)
+    tasks = list(dict.fromkeys(study.tasks + study.headlines))
+    count = len(study.entries)
     labels = {entry: entry.label for entry in study.entries}
     canvas = Canvas(labels, 1, size=(5.5, 0.8 + len(tasks) * (0.12 + 0.05 * count)))
     [axes] = canvas.panels

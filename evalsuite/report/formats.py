@@ -31,7 +31,8 @@ _GAP = 3  # columns between two cells in the terminal
 def print_table(out: Console, table: Table) -> None:
     """In several blocks of columns, if it is wider than the terminal."""
     lines = [list(map(one_line, row)) for row in (table.header, *table.rows)]
-    widths, numeric = [max(map(cell_len, column)) for column in zip(*lines, strict=True)], table.numeric
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    numeric = table.numeric
     keys = list(range(table.keys))
     blocks = [keys.copy()]
     for index in range(table.keys, len(widths)):

@@ -102,7 +102,8 @@ def _score_interval(result: Result, spread: Spread) -> tuple[float, float]:
     inverse = (spread.error / 100) ** 2 / variance
     # Student's t allows for a variance that came out low. Right-or-wrong scores already have the highest.
     pull = min(_critical(spread) ** 2 * inverse, _Z**2 * max(inverse * (1 - 1 / units), 1 / units))
-    centre, half = (share + pull / 2) / (1 + pull), sqrt(pull * variance + pull**2 / 4) / (1 + pull)
+    centre = (share + pull / 2) / (1 + pull)
+    half = sqrt(pull * variance + pull**2 / 4) / (1 + pull)
     return 100 * (centre - half), 100 * (centre + half)
 
 

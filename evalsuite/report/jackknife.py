@@ -83,11 +83,10 @@ class Resampled:
         if not self.weights:
             return {}
         cells, weights = self.cells, np.array(list(self.weights.values()))
-        values, sizes = (
-            np.array([cell.value for cell in cells]),
-            np.array([len(cell.units) for cell in cells]),
-        )
-        shares, estimates = self._by_unit([cell.shares for cell in cells]), weights @ values
+        values = np.array([cell.value for cell in cells])
+        sizes = np.array([len(cell.units) for cell in cells])
+        shares = self._by_unit([cell.shares for cell in cells])
+        estimates = weights @ values
 
         # A cell of one unit shows no variation. Its distance from the result stands in, which errs wide.
         parts = np.count_nonzero(weights, axis=1)[:, None]

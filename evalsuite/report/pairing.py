@@ -36,7 +36,9 @@ class Pair:
     @cached_property
     def samples(self) -> list[tuple[Record, Record]]:
         """The entry's record and the baseline's. Two tokenizers' perplexities do not compare."""
-        own, theirs, same_tokenizer = self.entry.records, self.baseline.records, self.same_tokenizer
+        own = self.entry.records
+        theirs = self.baseline.records
+        same_tokenizer = self.same_tokenizer
         return [(r, theirs[source]) for source, r in own.items() if same_tokenizer or not _is_window(source)]
 
     def contrasts(self) -> list[str]:
@@ -135,9 +137,12 @@ def _adopt_ids(entries: Sequence[Entry]) -> None:
     for entry in entries:
         if not entry.imported or entry is reference:
             continue
-        known, adopted, ambiguous = group_by(reference.records.values(), content), [], 0
+        known = group_by(reference.records.values(), content)
+        adopted = []
+        ambiguous = 0
         for key, rows in group_by(entry.records.values(), content).items():
-            ids, own_ids = dict.fromkeys(record.id for record in known.get(key, ())), {row.id for row in rows}
+            ids = dict.fromkeys(record.id for record in known.get(key, ()))
+            own_ids = {row.id for row in rows}
             free = [id for id in ids if id not in own_ids]
             if len(ids) > 1 or len(rows) > 1:
                 ambiguous += min(len(free), len(own_ids - ids.keys()))

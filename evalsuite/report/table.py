@@ -63,7 +63,8 @@ class Table:
 
     def without_empty_columns(self) -> "Table":
         kept = [index for index in range(len(self.header)) if any(row[index] != "" for row in self.rows)]
-        header, rows = [self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows]
+        header = [self.header[i] for i in kept]
+        rows = [[row[i] for i in kept] for row in self.rows]
         keys = sum(index < self.keys for index in kept)
         return Table(self.name, self.title, header, rows, self.note, keys, self.long)
 

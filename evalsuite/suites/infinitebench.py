@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 DATASET, REVISION = "xinrongzhang2022/InfiniteBench", "90f0394333616266d9fe85824ceaf505093cbaa5"
 _MAX_LENGTH = 131_072
-_OUTPUT_FIELDS, _GOLD_FIELDS = ("prediction", "pred"), ("ground_truth", "label")
+_OUTPUT_FIELDS = ("prediction", "pred")
+_GOLD_FIELDS = ("ground_truth", "label")
 _STEMS = {task: task for task in TASKS}
 
 

@@ -113,7 +113,9 @@ class LongBenchPro(Benchmark):
         return load_embedder(self.options.embedder)
 
     def score(self, record: Record) -> float:
-        output, metric, gold = record.pred or "", _TASKS[record.task], list(map(_plain, record.answers))
+        output = record.pred or ""
+        metric = _TASKS[record.task]
+        gold = list(map(_plain, record.answers))
         if not output.strip():
             return 0.0
         if metric == "summary":
@@ -126,7 +128,8 @@ class LongBenchPro(Benchmark):
         return 100 * value if 0 <= value <= 1 else 0.0
 
     def _summary_score(self, output: str, gold: list[str], chinese: bool) -> float:
-        embedder, rouge = self._embedder(), METRICS["rouge-l-zh" if chinese else "rouge-l"]
+        embedder = self._embedder()
+        rouge = METRICS["rouge-l-zh" if chinese else "rouge-l"]
         similarity = float(embedder.similarity(embedder.encode(gold), embedder.encode([output])).max())
         return (similarity + max(rouge(output, summary) for summary in gold)) / 2
 

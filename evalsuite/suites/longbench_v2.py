@@ -44,7 +44,8 @@ _DOMAINS = {
 _LETTERS, _LENGTHS = ("A", "B", "C", "D"), ("short", "medium", "long")
 _FIELDS = {"$Q$": "question"} | {f"$C_{letter}$": f"choice_{letter}" for letter in _LETTERS}
 _CUE = "The correct answer is"  # the scorer looks for these very words
-_IN_BRACKETS, _BARE = re.compile(rf"{_CUE} \(([A-D])\)"), re.compile(f"{_CUE} ([A-D])")
+_IN_BRACKETS = re.compile(rf"{_CUE} \(([A-D])\)")
+_BARE = re.compile(f"{_CUE} ([A-D])")
 
 _ASKED = "Question: $Q$\n" + "".join(f"({letter}) $C_{letter}$\n" for letter in _LETTERS) + "\n"
 _FORM = f'Reply with "{_CUE} (X)", where X is the letter that you choose.'
@@ -88,7 +89,8 @@ class LongBenchV2(Benchmark):
         if isinstance(self.context, NoContext):
             self._template = "0shot_no_context"
         elif isinstance(self.context, Retrieval):
-            self._template, self.context = "0shot_rag", replace(self.context, numbered=True)
+            self._template = "0shot_rag"
+            self.context = replace(self.context, numbered=True)
 
     def download(self) -> dict[str, File]:
         return {"data": hub_file(DATASET, REVISION, "data.json", SHA256)}

@@ -34,7 +34,8 @@ SHA256 = {
 _O200K_MODEL, _O200K_REVISION = "openai/gpt-oss-20b", "6cee5e81ee83917806bbde320786a8fb61efebee"
 _BUDGET = 2048  # the card gives none
 _FIRST_EDGE = 4096
-_PREFIX_FIELD, _OUTPUT_FIELDS = "random_string_to_prepend", ("response", "prediction", "pred")
+_PREFIX_FIELD = "random_string_to_prepend"
+_OUTPUT_FIELDS = ("response", "prediction", "pred")
 
 Turns = list[dict[str, str]]
 

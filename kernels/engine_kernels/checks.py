@@ -87,7 +87,8 @@ def _linear(x: _Inputs) -> list[Tensor]:
 
 def _head(x: _Inputs, softcap: float | None = None) -> list[Tensor]:
     vocab = 70_000 if x.on_gpu else 700
-    weight, ids = x.normal(vocab, 96) / 8, x.backend.upload(torch.tensor([0, 129, vocab - 1]))
+    weight = x.normal(vocab, 96) / 8
+    ids = x.backend.upload(torch.tensor([0, 129, vocab - 1]))
     head, hidden = x.backend.pack_head(weight), weight[ids] * 4  # each row has a clear best id
     banned = x.backend.upload(torch.full((3, 1), -1))
     log_probs = x.backend.target_log_probs(hidden, head, ids.flip(0), softcap)

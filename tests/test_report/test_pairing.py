@@ -148,7 +148,6 @@ def test_scoring_flags_score_all_runs_again(tables_of, tmp_path):
         (["--suite", "m4le"], "holds no run of m4le"),
         (["--threshold", "high"], "--threshold"),
         (["--figures", "png"], "--out"),
-        (["--reference", "x"], "raw scores"),
         (["nowhere"], "does not exist"),
     ],
 )

@@ -21,7 +21,8 @@ def _plain(
     fraction: float | None = None,
     longrope_names: tuple[str, ...] = ("su",),
 ) -> ModelConfig:
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    hidden = config.size("hidden_size")
+    heads = config.size("num_attention_heads")
     head_dim = config.find(int, "head_dim") or head_dim or split_heads(hidden, heads)
     return ModelConfig(
         vocab=config.size("vocab_size"),
@@ -72,7 +73,8 @@ def mistral(config: ConfigReader) -> ModelConfig:
 
 def mixtral(config: ConfigReader) -> ModelConfig:
     model = _plain(config, eps=1e-5, base=1e6, positions=131_072, kv_heads=8)
-    experts, chosen = config.get(8, "num_local_experts", "num_experts"), config.get(2, "num_experts_per_tok")
+    experts = config.get(8, "num_local_experts", "num_experts")
+    chosen = config.get(2, "num_experts_per_tok")
     mixture = Mixture(experts, chosen, model.mlp_hidden, True, frozenset(range(model.layers)))
     return _sliding_everywhere(replace(model, mixture=mixture), config.find(int, "sliding_window"))
 
@@ -99,7 +101,8 @@ def qwen3(config: ConfigReader) -> ModelConfig:
 
 def qwen3_moe(config: ConfigReader) -> ModelConfig:
     model = _plain(config, positions=32_768, kv_heads=4)
-    step, dense = config.get(1, "decoder_sparse_step"), config.raw("mlp_only_layers") or []
+    step = config.get(1, "decoder_sparse_step")
+    dense = config.raw("mlp_only_layers") or []
     if not isinstance(dense, list):
         raise InputError(f"mlp_only_layers should be a list, not {dense!r}")
     mixture = Mixture(
@@ -132,7 +135,8 @@ def internlm(config: ConfigReader) -> ModelConfig:
     config.ignore("attn_implementation")
     rotary = config.section("rotary")
     rotary.require("type", "origin", "dynamic")
-    model, factor = _plain(config, base=rotary.get(10_000.0, "base")), rotary.get(1.0, "scaling_factor")
+    model = _plain(config, base=rotary.get(10_000.0, "base"))
+    factor = rotary.get(1.0, "scaling_factor")
     rotary.check_unread()
     if rotary.raw("type") == "dynamic":
         rope = ConfigReader({"rope_type": "dynamic", "factor": factor})
@@ -149,7 +153,8 @@ def _gemma(config: ConfigReader, third: bool) -> ModelConfig:
     """Published configs leave out what equals these defaults."""
     config.refuse("use_bidirectional_attention")
     config.ignore("hidden_act", "sliding_window_size")  # transformers reads neither
-    hidden, layers = config.get(2304, "hidden_size"), config.get(26, "num_hidden_layers")
+    hidden = config.get(2304, "hidden_size")
+    layers = config.get(26, "num_hidden_layers")
     head_dim, local = config.get(256, "head_dim"), None
     if third:
         # transformers would leave this cap out.

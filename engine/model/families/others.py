@@ -11,7 +11,8 @@ ROPE_RATIO_SCALES = "rope_ratio_scales"  # our own key, which --rope-ratio sets
 
 
 def gpt_neox(config: ConfigReader) -> ModelConfig:
-    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    hidden = config.size("hidden_size")
+    heads = config.size("num_attention_heads")
     head_dim = split_heads(hidden, heads)
     attention_bias = config.get(True, "attention_bias")
     base = config.get(10_000.0, "rotary_emb_base", "rope_theta")
@@ -42,7 +43,8 @@ def bloom(config: ConfigReader) -> ModelConfig:
     config.refuse("apply_residual_connection_post_layernorm")
     if config.raw("slow_but_exact") and config.get(1, "pretraining_tp") > 1:
         config.refuse("slow_but_exact")  # transformers then leaves out two biases in each layer
-    hidden, heads = config.size("n_embed", "hidden_size"), config.size("num_attention_heads", "n_head")
+    hidden = config.size("n_embed", "hidden_size")
+    heads = config.size("num_attention_heads", "n_head")
     return ModelConfig(
         vocab=config.size("vocab_size"),
         hidden=hidden,
@@ -75,7 +77,9 @@ def mpt(config: ConfigReader) -> ModelConfig:
     attention.require("alibi", True)
     attention.require("attn_type", "multihead_attention")
     attention.ignore("attn_impl", "attn_uses_sequence_id", "model_type")
-    hidden, heads, bias = config.size("d_model"), config.size("n_heads"), not config.get(True, "no_bias")
+    hidden = config.size("d_model")
+    heads = config.size("n_heads")
+    bias = not config.get(True, "no_bias")
     model = ModelConfig(
         vocab=config.size("vocab_size"),
         hidden=hidden,
@@ -114,8 +118,10 @@ def chatglm(config: ConfigReader) -> ModelConfig:
     # The layer scaling is undone before the softmax, and the others change nothing in this model's code.
     config.ignore("apply_query_key_layer_scaling", "fp32_residual_connection", "original_rope", "vocab_size")
     config.ignore("attn_implementation", "num_hidden_layers")
-    heads, head_dim = config.size("num_attention_heads"), config.size("kv_channels")
-    groups, bias = config.get(1, "multi_query_group_num"), config.get(False, "add_bias_linear")
+    heads = config.size("num_attention_heads")
+    head_dim = config.size("kv_channels")
+    groups = config.get(1, "multi_query_group_num")
+    bias = config.get(False, "add_bias_linear")
     return ModelConfig(
         vocab=config.size("padded_vocab_size"),
         hidden=config.size("hidden_size"),
@@ -134,7 +140,8 @@ def chatglm(config: ConfigReader) -> ModelConfig:
 
 
 def _chatglm_positions(config: ConfigReader, rotary_dim: int) -> Positions:
-    window, ratio = config.get(2048, "seq_length"), config.get(1.0, "rope_ratio")
+    window = config.get(2048, "seq_length")
+    ratio = config.get(1.0, "rope_ratio")
     scales = config.raw(ROPE_RATIO_SCALES)
     if ratio == 1 or scales == "base":
         return Positions(window, rotary_dim, 10_000.0 * ratio)

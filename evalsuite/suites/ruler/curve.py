@@ -11,7 +11,8 @@ RELATIVE_THRESHOLD = 0.85  # of the score at the shortest length
 
 def curve_details(scores: Mapping[int, float]) -> dict[str, Any]:
     lengths = sorted(scores)
-    values, weights = [scores[length] for length in lengths], range(1, len(lengths) + 1)
+    values = [scores[length] for length in lengths]
+    weights = range(1, len(lengths) + 1)
     passes = [value > THRESHOLD for value in values]
     kept = [value >= RELATIVE_THRESHOLD * values[0] > 0 for value in values]
     return {

@@ -37,7 +37,10 @@ class Generator:
     """Of one task at one length. A sample depends on its index, and not on how many are made."""
 
     def __init__(self, maker: Maker, prompter: Prompter, words: WordCache, folder: Path) -> None:
-        self.maker, self._chat, self._words, self._folder = maker, prompter.chat, words, folder
+        self.maker = maker
+        self._chat = prompter.chat
+        self._words = words
+        self._folder = folder
         self._budget = TASKS[maker.name].budget
 
     def shortest(self, count: int) -> int:
@@ -86,7 +89,9 @@ class Generator:
             prompt = self.maker.prompt(index, filler)
             return Fitted(prompt.record, filler, encode(prompt))
 
-        best, room, slack = attempt(0), self.maker.length - self._budget, self.maker.length * _SLACK
+        best = attempt(0)
+        room = self.maker.length - self._budget
+        slack = self.maker.length * _SLACK
         bare, too_much = len(best.ids), 100 * self.maker.length
         if bare > room:
             raise too_short(self.maker, self.shortest(index + 1))

@@ -41,7 +41,10 @@ class Maker:
     """Of one task at one length."""
 
     def __init__(self, task: str, length: int, seed: int, texts: Mapping[str, str], sources: Sources) -> None:
-        self.name, self._task, self.length, self._seed = task, TASKS[task], length, seed
+        self.name = task
+        self._task = TASKS[task]
+        self.length = length
+        self._seed = seed
         self._texts, self._sources = texts, sources
         self._decoys: list[tuple[str, str]] = []
         self._decoy_rng = Random(f"{seed} {task} decoys")
@@ -64,9 +67,11 @@ class Maker:
 
     def _filled(self, record: Record, singular: bool = False, **fields: str) -> Prompt:
         family = self._task.family
-        template, prefix = self._texts[family], self._texts[f"{family}.answer_prefix"]
+        template = self._texts[family]
+        prefix = self._texts[f"{family}.answer_prefix"]
         for plural, one in _SINGULAR if singular else ():
-            template, prefix = template.replace(plural, one), prefix.replace(plural, one)
+            template = template.replace(plural, one)
+            prefix = prefix.replace(plural, one)
         prompt = Template(template, f"the {family} template").prompt(record, fields.__getitem__)
         # The record stays as it was: the filler is no document.
         return replace(

@@ -107,7 +107,8 @@ class Ruler(Benchmark):
         return self.workload(samples, {"samples": "from files"} | prompter.protocol)
 
     def _generate(self, model: Model) -> Workload:
-        lengths, count = self.lengths or _LENGTHS, self.options.limit or _SAMPLES
+        lengths = self.lengths or _LENGTHS
+        count = self.options.limit or _SAMPLES
         model.check(max(lengths))
         prompter = Prompter(model, self.options)
         words = WordCache(partial(model.tokenizer.encode, special_tokens=False))

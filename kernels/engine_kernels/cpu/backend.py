@@ -99,7 +99,9 @@ class CpuBackend(Backend):
     def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
         x = self._dense_heads(x)
         out = torch.empty(x.shape, dtype=self._element)
-        cos, sin, gain = rotation.cos.contiguous(), rotation.sin.contiguous(), rotation.gain.contiguous()
+        cos = rotation.cos.contiguous()
+        sin = rotation.sin.contiguous()
+        gain = rotation.gain.contiguous()
         self._call("rotate", out, x, cos, sin, gain, x.stride(0), *x.shape, *cos.shape[1:])
         return out.to(self.dtype)
 
@@ -124,7 +126,8 @@ class CpuBackend(Backend):
 
     def merge(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
         a, b = (each.to(self._element).contiguous() for each in (out_a, out_b))
-        out, lse = torch.empty_like(a), torch.empty(lse_a.shape, dtype=torch.float32)
+        out = torch.empty_like(a)
+        lse = torch.empty(lse_a.shape, dtype=torch.float32)
         self._call("merge", out, lse, a, lse_a.contiguous(), b, lse_b.contiguous(), lse.numel(), a.shape[-1])
         return out.to(self.dtype), lse
 
@@ -133,7 +136,8 @@ class CpuBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         assert batch.lo.dtype == batch.hi.dtype == torch.int32
         q, alibi = q.to(self._element).contiguous(), batch.alibi
-        out, lse = torch.empty_like(q), torch.empty(q.shape[:2], dtype=torch.float32)
+        out = torch.empty_like(q)
+        lse = torch.empty(q.shape[:2], dtype=torch.float32)
         bias = (alibi.slopes, alibi.query_positions, alibi.key_positions) if alibi else (None,) * 3
         tensors = (q, keys, values, batch.page_table, batch.tiles, batch.lo, batch.hi, *bias, out, lse)
         arguments = _Attention(

@@ -55,7 +55,8 @@ class TritonBackend(Backend):
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         assert residual.is_contiguous()
-        out, (tokens, width) = torch.empty_like(residual, dtype=self.dtype), residual.shape
+        out = torch.empty_like(residual, dtype=self.dtype)
+        tokens, width = residual.shape
         block_width = next_power_of_2(width)
         block_tokens = max(_BLOCK_ELEMENTS // block_width, 1)
         self._launch(
@@ -71,7 +72,8 @@ class TritonBackend(Backend):
         if not gated:
             return super().activate(x, activation, gated)  # already one pass
         tokens, width = x.shape[0], x.shape[1] // 2
-        out, block_width = x.new_empty(tokens, width), min(next_power_of_2(width), 2048)
+        out = x.new_empty(tokens, width)
+        block_width = min(next_power_of_2(width), 2048)
         block_tokens = 2048 // block_width
         self._launch(
             rowwise.gated_activation,
@@ -125,7 +127,8 @@ class TritonBackend(Backend):
         assert isinstance(batch, TritonBatch)
         q, alibi = q.contiguous(), batch.alibi
         (_, heads, head_dim), kv_heads = q.shape, keys.shape[2]
-        out, lse = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+        out = torch.empty_like(q)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         bias = (alibi.slopes, alibi.query_positions, alibi.key_positions) if alibi else (None,) * 3
 
         def run(kernel: Any, tile: Tile, tiles: Tensor, splits: int, out: Tensor, lse: Tensor) -> None:
@@ -152,10 +155,8 @@ class TritonBackend(Backend):
             # The splits do not depend on the lengths, so a recorded graph stays valid as those grow.
             programs = tiles.resident_decode_programs(self._gpu)
             splits = min(max(programs // (len(batch.decode_tiles) * kv_heads), 1), _MAX_KEY_SPLITS)
-            parts, part_lse = (
-                lse.new_empty(count, heads, splits, head_dim),
-                lse.new_empty(count, heads, splits),
-            )
+            parts = lse.new_empty(count, heads, splits, head_dim)
+            part_lse = lse.new_empty(count, heads, splits)
             run(attention.decode_attention, self._decode_tile, batch.decode_tiles, splits, parts, part_lse)
             sizes = (splits, head_dim, _MAX_KEY_SPLITS, self._block_dim)
             self._launch(merge.merge_splits, (count * heads,), parts, part_lse, out, lse, *sizes, num_warps=8)
@@ -163,10 +164,8 @@ class TritonBackend(Backend):
 
     def merge(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
-        inputs, block_rows = (
-            (tensor.contiguous() for tensor in (out_a, lse_a, out_b, lse_b)),
-            2048 // self._block_dim,
-        )
+        inputs = (tensor.contiguous() for tensor in (out_a, lse_a, out_b, lse_b))
+        block_rows = 2048 // self._block_dim
         sizes = (lse.numel(), out.shape[-1], block_rows, self._block_dim)
         self._launch(merge.merge_two, (cdiv(lse.numel(), block_rows),), *inputs, out, lse, *sizes)
         return out, lse
@@ -198,7 +197,8 @@ class TritonBackend(Backend):
         split_ids = cdiv(vocab, 2 * self._gpu.multiprocessors * tile.columns) * tile.columns
         shape, row_tiles = (rows, cdiv(vocab, split_ids)), cdiv(rows, tile.rows)
         best, lse = (hidden.new_empty(shape, dtype=torch.float32) for _ in range(2))
-        ids, target_logits = best.new_empty(shape, dtype=torch.int32), best.new_empty(rows)
+        ids = best.new_empty(shape, dtype=torch.int32)
+        target_logits = best.new_empty(rows)
         self._launch(
             head.reduce_logits,
             (min(row_tiles, _HEAD_GROUP), shape[1], cdiv(row_tiles, _HEAD_GROUP)),

@@ -36,7 +36,8 @@ def reduce_logits(
         logits = tl.zeros([BLOCK_ROWS, BLOCK_IDS], tl.float32)
         for column in range(0, WIDTH, BLOCK_WIDTH):
             if WIDTH % BLOCK_WIDTH == 0:
-                hidden, weight = tl.load(hidden_ptrs + column), tl.load(weight_ptrs + column)
+                hidden = tl.load(hidden_ptrs + column)
+                weight = tl.load(weight_ptrs + column)
             else:
                 hidden = tl.load(hidden_ptrs + column, mask=columns < WIDTH - column, other=0.0)
                 weight = tl.load(weight_ptrs + column, mask=columns < WIDTH - column, other=0.0)

@@ -40,7 +40,8 @@ def merge_two(
     shift = tl.where(largest == float("-inf"), 0.0, largest)
     weight_a, weight_b = tl.exp(lse_a - shift), tl.exp(lse_b - shift)
     total = tl.where(weight_a + weight_b == 0, 1.0, weight_a + weight_b)
-    offsets, mask = rows[:, None] * HEAD_DIM + dims, (rows < row_count)[:, None] & (dims < HEAD_DIM)
+    offsets = rows[:, None] * HEAD_DIM + dims
+    mask = (rows < row_count)[:, None] & (dims < HEAD_DIM)
     a = tl.load(a_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     b = tl.load(b_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     out = a * (weight_a / total)[:, None] + b * (weight_b / total)[:, None]

@@ -13,7 +13,8 @@ def add_norm(
 ) -> None:  # fmt: skip
     tokens = tl.program_id(0).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)[:, None]
     columns = tl.arange(0, BLOCK_WIDTH)[None, :]
-    offsets, mask = tokens * WIDTH + columns, (tokens < token_count) & (columns < WIDTH)
+    offsets = tokens * WIDTH + columns
+    mask = (tokens < token_count) & (columns < WIDTH)
     x = tl.load(residual_ptr + offsets, mask=mask, other=0.0)
     if update_ptr is not None:
         x += tl.load(update_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
@@ -73,7 +74,8 @@ def rotate_and_store(
         pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
         mask = in_rows & (pairs < PAIRS)
         table = (tokens * TABLES + heads // (HEADS // TABLES)) * PAIRS + pairs
-        cos, sin = tl.load(cos_ptr + table, mask=mask) * gain, tl.load(sin_ptr + table, mask=mask) * gain
+        cos = tl.load(cos_ptr + table, mask=mask) * gain
+        sin = tl.load(sin_ptr + table, mask=mask) * gain
         first = tl.load(source + pairs, mask=mask).to(tl.float32)
         second = tl.load(source + PAIRS + pairs, mask=mask).to(tl.float32)
         tl.store(target + pairs, (first * cos - second * sin).to(dtype), mask=mask)
