@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from numbers import Integral
 from typing import Self, TypeVar
 
 from engine.errors import InputError
@@ -53,10 +54,15 @@ class Engine:
         memory_limit: int | None = None,
         tp: int = 1,
     ) -> None:
-        if chunk_size is not None and chunk_size < 1:
-            raise InputError(f"the chunk size must be at least 1, not {chunk_size}")
-        if tp < 1:
-            raise InputError(f"tp must be at least 1, not {tp}")
+        counts = {
+            "chunk_size": chunk_size,
+            "trained_length": trained_length,
+            "memory_limit": memory_limit,
+            "tp": tp,
+        }
+        for name, value in counts.items():
+            if value is not None and not (isinstance(value, Integral) and value >= 1):
+                raise InputError(f"{name} must be a whole number, at least 1, not {value!r}")
         self._checkpoint = checkpoint = Checkpoint(model, revision, adapter, rope_ratio, trained_length)
         self._config = config = replace(checkpoint.config, split=Split(0, tp))
         self._backend = ops = choose_backend(checkpoint, config, device, dtype, backend)

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A checkpoint, method, request or setting cannot be used. The message names the cause."""
 
 
+class DoesNotFit(InputError):
+    """A request needs more memory than this machine has free."""
+
+
 class NumericalError(ArithmeticError):
     """The model's output was not finite, so no score can be given."""
 

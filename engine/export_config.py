@@ -26,14 +26,13 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".gguf", "
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m engine.export_config") -> int:
     parser = Parser(
         prog=prog,
-        allow_abbrev=False,
         description="Makes a checkpoint folder whose config.json holds a method, so that transformers and "
         "vLLM run it. The weights are linked, and the original is left as it is.",
     )
     add = parser.add_argument
     add("--model", required=True, metavar="ID_OR_DIR", help="the checkpoint")
     add("--scaling", required=True, metavar="SPEC", help="such as yarn:factor=4")
-    add("--out", required=True, type=Path, metavar="DIR", help="a new or empty folder")
+    add("--out", required=True, metavar="DIR", help="a new or empty folder")
     add("--revision", metavar="R", help="the model's branch, tag or commit on the hub")
     add("--trained-length", type=count, metavar="N", help="the window, where the config's is wrong")
     add("--transformers-only", action="store_true", help="allow a method that vLLM would run otherwise")
@@ -42,7 +41,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m engine.e
 
 def _export(flags: argparse.Namespace) -> None:
     scaling = Scaling.parse(flags.scaling)
-    out = flags.out.expanduser().resolve()
+    out = Path(flags.out).expanduser().resolve()
     _check_target(out)
 
     from engine.model.checkpoint import Checkpoint

@@ -17,14 +17,12 @@ _WHOLE = 2**40  # more tokens than any step holds
 
 
 def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--plugin", nargs="+", action="extend", metavar="FILE", help="Python files of methods"
-    )
+    parser.add_argument("--plugin", nargs="+", metavar="FILE", help="Python files of methods")
 
 
 def load_plugins(arguments: Sequence[str] | None, more: Sequence[str] = ()) -> list[str]:
     """Before the other flags are read, since a method's parameters are among them."""
-    early = Parser(add_help=False, allow_abbrev=False)
+    early = Parser(add_help=False)
     add_plugin_flag(early)
     files = early.parse_known_args(arguments)[0].plugin or ()
     return [name for file in dict.fromkeys([*more, *files]) for name in load_plugin(file)]

@@ -60,6 +60,8 @@ class Chat:
             raise SuiteError(
                 f"--thinking needs the checkpoint's chat template, and the format is '{self.name}'"
             )
+        if thinking and not _has_thinking(tokenizer):
+            log.warning("The chat template has no sign of thinking. Check that --thinking suits this model.")
         if self.name not in ("checkpoint", "none") and not tokenizer.has_chat_template:
             log.warning(
                 "The checkpoint ships no chat template. Check that it is the chat model, not the base."
@@ -113,3 +115,9 @@ class Chat:
 
         cue = ids("\n") + ids(answer_prefix) if answer_prefix else []
         return [*self._tokenizer.bos_ids, user, *ids("\n"), *ids(message), assistant, *cue]
+
+
+def _has_thinking(tokenizer: Tokenizer) -> bool:
+    """The template has a switch for it, or opens a thought itself."""
+    on, off = (tokenizer.encode_chat("?", thinking=thinking) for thinking in (True, False))
+    return on != off or THOUGHT_START in tokenizer.decode(on, special_tokens=True)

@@ -12,7 +12,7 @@ from typing import Any
 from evalsuite.build.command import add_build_flags, run_build
 from evalsuite.data.files import write_atomically
 from evalsuite.errors import SuiteError
-from evalsuite.options import Options, add_scoring_flags
+from evalsuite.options import Options, add_scoring_flags, length_meanings
 from evalsuite.report.command import add_report_flags, run_report
 from evalsuite.results import describe_missing, group_by
 from evalsuite.samples import Record
@@ -35,11 +35,11 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m evalsuit
 
 
 def _parser(prog: str) -> Parser:
-    parser = Parser(prog=prog, allow_abbrev=False)
+    parser = Parser(prog=prog)
     verbs = parser.add_subparsers(required=True, metavar="VERB")
 
     def verb(name: str, run: object, help: str) -> argparse.ArgumentParser:
-        sub = verbs.add_parser(name, help=help, description=help, allow_abbrev=False)
+        sub = verbs.add_parser(name, help=help, description=help)
         sub.set_defaults(run=run)
         sub.add_argument("--tasks", nargs="+", metavar="A,B", help="only these tasks")
         return sub
@@ -78,6 +78,10 @@ def _benchmark(name: str, options: Options, job: str) -> Benchmark:
 
 def _read_run(flags: argparse.Namespace) -> tuple[Suite, list[Record], dict[str, Any]]:
     folder = RunFolder(flags.folder)
+    if not folder.exists and (inner := folder.inner_runs()):
+        raise SuiteError(
+            f"{flags.folder} holds run folders; name one: {', '.join(str(each.path) for each in inner)}"
+        )
     manifest, options = folder.manifest(), Options.from_flags(flags)
     if flags.suite and flags.suite.lower() != manifest["suite"]:
         raise SuiteError(f"{flags.folder} is a run of {manifest['suite']}, not {flags.suite}")
@@ -103,7 +107,7 @@ def _read_run(flags: argparse.Namespace) -> tuple[Suite, list[Record], dict[str,
 def _score(flags: argparse.Namespace) -> None:
     from evalsuite.output import print_results
 
-    if RunFolder(flags.folder).exists:
+    if RunFolder(flags.folder).exists or RunFolder(flags.folder).inner_runs():
         suite, records, manifest = _read_run(flags)
     elif not Path(flags.folder).expanduser().exists():
         raise SuiteError(f"{flags.folder} does not exist")
@@ -117,8 +121,11 @@ def _score(flags: argparse.Namespace) -> None:
         manifest = {"suite": suite.name}
         records = [replace(record, model=model) for record in benchmark.read_predictions(flags.folder)]
     records = [record for record in records if record.length in suite.lengths or not suite.lengths]
+    for text in suite.options.lengths or ():
+        if not length_meanings(text) & {record.length for record in records}:
+            raise SuiteError(f"{flags.folder} has no samples at the length {text}")
     if not records:
-        raise SuiteError(f"{flags.folder} has no samples at those lengths")
+        raise SuiteError(f"{flags.folder} holds no samples of those tasks")
     results = print_results(suite, [suite.scored(record) for record in records], manifest, flags.json)
     if flags.json:
         print(json.dumps(results, indent=1))

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, fields
 
 from evalsuite.errors import SuiteError
@@ -73,6 +74,13 @@ def parse_length(text: str, k: int = 1024) -> int:
     return int(match[1]) * {"": 1, "k": k, "m": k * k}[match[2]]
 
 
+def length_meanings(text: str) -> set[int | str]:
+    """A bin's name, or a number, whose k is 1,024 tokens or 1,000 words."""
+    with suppress(SuiteError):
+        return {parse_length(text, 1024), parse_length(text, 1000)}
+    return {text.lower()}
+
+
 def count(text: str) -> int:
     """An argparse type."""
     try:
@@ -121,7 +129,6 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
         "--context",
         dest="contexts",
         nargs="+",
-        action="extend",
         metavar="SPEC",
         help="what the model reads: full (default), none, summarize, or retrieve:bm25 or retrieve:EMBEDDER "
         "with ,chunk=WORDS,k=N. Several make a sweep",

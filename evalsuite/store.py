@@ -42,6 +42,11 @@ class RunFolder:
     def exists(self) -> bool:
         return self._manifest_file.is_file() and "format_version" in self._read_manifest()
 
+    def inner_runs(self) -> list["RunFolder"]:
+        """A run of several suites has a folder for each, and may itself lie in a folder of runs."""
+        files = (*self.path.glob("*/manifest.json"), *self.path.glob("*/*/manifest.json"))
+        return [folder for file in sorted(files) if (folder := RunFolder(file.parent)).exists]
+
     def _read_manifest(self) -> dict[str, Any]:
         manifest = parse_json(read_text(self._manifest_file), self._manifest_file)
         return manifest if isinstance(manifest, dict) else {}
@@ -121,14 +126,16 @@ class RunFolder:
 
     def missing(self, records: Iterable[Record]) -> list[Identity]:
         """The samples that a command set out to run, and that are not among the records."""
-        planned = dict.fromkeys(
-            (Arm(*arm), tuple(source))
-            for declaration in self._declarations().values()
-            for arm in declaration["arms"]
-            for source in declaration["samples"]
-        )
         present = {record.identity for record in records}
-        return [identity for identity in planned if identity not in present]
+        missing: dict[Identity, None] = {}
+        for file, declaration in self._declarations().items():
+            planned = (
+                (Arm(*arm), tuple(source)) for arm in declaration["arms"] for source in declaration["samples"]
+            )
+            if own := dict.fromkeys(identity for identity in planned if identity not in present):
+                log.warning("A command is unfinished. To give up its other samples, delete %s.", file)
+                missing |= own
+        return list(missing)
 
     def planned_records(self) -> list[Record]:
         """The records, and a failed one for each that is missing, so that no cell passes for complete.

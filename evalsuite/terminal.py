@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, NoReturn
+from typing import IO, TYPE_CHECKING, Any, NoReturn
 
 from evalsuite.errors import SuiteError, closest
 
@@ -26,8 +26,25 @@ def _terminate(*_: object) -> NoReturn:
     raise _Terminated
 
 
+class _Store(argparse.Action):
+    """A flag that takes a list adds to it when it is repeated, where argparse would drop the first."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, flags: argparse.Namespace, value: Any, *_: object
+    ) -> None:
+        if value == "" and self.dest == "out":
+            raise argparse.ArgumentError(self, "is empty; is a shell variable unset?")
+        earlier = getattr(flags, self.dest)
+        repeated = self.nargs == "+" and earlier is not self.default
+        setattr(flags, self.dest, [*earlier, *value] if repeated else value)
+
+
 class Parser(argparse.ArgumentParser):
     """Reports a bad flag in one line, like any other bad input."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)  # a new flag could make an abbreviation ambiguous
+        self.register("action", None, _Store)
 
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: (--[\w-]+)", message):

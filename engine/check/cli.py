@@ -19,7 +19,6 @@ def _passes(arguments: Sequence[str] | None, prog: str) -> bool:
         prog=prog,
         description="With --model, compares a checkpoint with transformers. With --plugin or --scaling, "
         "runs the five tests that every method must pass. With neither, checks the backends.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add(
@@ -29,7 +28,7 @@ def _passes(arguments: Sequence[str] | None, prog: str) -> bool:
     )
     add("--adapter", metavar="ID_OR_DIR", help="a PEFT LoRA adapter to merge into it")
     add_plugin_flag(parser)
-    add("--scaling", nargs="+", action="extend", metavar="SPEC", help="default: each method of the plug-ins")
+    add("--scaling", nargs="+", metavar="SPEC", help="default: each method of the plug-ins")
     add_engine_flags(parser)
     flags = parser.parse_args(arguments)
     if flags.adapter and not flags.model:

@@ -2,13 +2,15 @@
 
 import argparse
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from engine.errors import InputError, NumericalError
-from engine.eval.sweep import plan_sweep, read_flags
+from engine.eval.sweep import plan_sweep, read_flags, suite_names
 from engine.parallel.torchrun import torchrun_place
 from engine.positions.listing import list_methods
 from evalsuite.options import flag
+from evalsuite.suites import SUITES
 from evalsuite.terminal import run_command
 
 _NEEDS = {"shard": "out", "card": "dry_run", "ray_address": "workers"}
@@ -28,6 +30,11 @@ def _command(arguments: Sequence[str], prog: str) -> int:
     _check_together(flags)
     if flags.list_methods:
         print(list_methods())
+        return 0
+    if flags.list_tasks:
+        for name in suite_names(flags.suite or list(SUITES)):
+            tasks = ", ".join(SUITES[name].known_tasks) or "one for each file of --data, named by its stem"
+            print(textwrap.fill(f"{name}: {tasks}", 100, subsequent_indent="    ", break_on_hyphens=False))
         return 0
     sweep = plan_sweep(flags, config, parser)
     if flags.card:
@@ -55,6 +62,6 @@ def _check_together(flags: argparse.Namespace) -> None:
     if place := torchrun_place():
         if flags.tp != place[1]:
             raise InputError(f"torchrun has started {place[1]} processes, so pass --tp {place[1]}")
-        for name in ("workers", "dry_run", "show_prompt", "list_methods"):
+        for name in ("workers", "dry_run", "show_prompt", "list_methods", "list_tasks"):
             if getattr(flags, name):
                 raise InputError(f"run {flag(name)} without torchrun")

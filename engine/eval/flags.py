@@ -28,12 +28,11 @@ def build_parser(prog: str) -> Parser:
         usage="%(prog)s [--model ID ...] [--scaling SPEC ...] [--suite NAME ...] [more flags]",
         description="Score language models on long contexts under one or more positional methods.",
         epilog="example: %(prog)s --scaling ntk --alpha 4",
-        allow_abbrev=False,
     )
     add = parser.add_argument
 
     def add_list(name: str, metavar: str, help: str) -> None:
-        add(name, nargs="+", action="extend", metavar=metavar, help=help)
+        add(name, nargs="+", metavar=metavar, help=help)
 
     def add_switch(name: str, help: str) -> None:
         add(name, action="store_true", default=None, help=help)
@@ -61,6 +60,7 @@ def build_parser(prog: str) -> Parser:
     )
     add_switch("--show-prompt", "print each task's first prompt, and load no weights")
     add_switch("--list-methods", "print each method's parameters, reach and paper")
+    add_switch("--list-tasks", "print the tasks of each suite, or of --suite")
 
     add_data_flags(parser)
     add_scoring_flags(parser)
@@ -86,7 +86,6 @@ def build_parser(prog: str) -> Parser:
                 flag(key),
                 dest=METHOD_PREFIX + key,
                 nargs="+",
-                action="extend",
                 metavar="X",
                 help=f"of {', '.join(owners)}",
             )

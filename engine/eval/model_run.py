@@ -9,6 +9,7 @@ from typing import Any
 from rich.console import Console
 
 from engine import InputError
+from engine.errors import DoesNotFit
 from engine.eval.beside import for_each_beside
 from engine.eval.engines import SweepEngine
 from engine.eval.progress import RunProgress
@@ -38,6 +39,7 @@ class ModelRun:
         self.suite = suite
         self._folder = folder
         self._shard, self._preview = shard, preview
+        self._auto_dtype = subject.settings.get("dtype", "auto") == "auto"
         self.methods = list(dict.fromkeys(["native"] * suite.adds_baseline + subject.methods))
         self.workload = suite.build(SuiteModel(engine, self.methods, preview, folder))
         self.samples = list(map(keyed, self.workload.samples))
@@ -49,7 +51,15 @@ class ModelRun:
         """Refuses the run if a sample cannot be run. Returns the attention kernels of the longest."""
         kinds = group_by(self.samples, lambda sample: isinstance(sample, Question)).items()
         longest = sorted((max(sample.total_len for sample in own), generates) for generates, own in kinds)
-        return [self.engine.check(length, method, generates=generates) for length, generates in longest][-1]
+        try:
+            return [self.engine.check(length, method, generates=generates) for length, generates in longest][
+                -1
+            ]
+        except DoesNotFit as error:
+            if not self._preview:
+                raise
+            log.warning("On this machine the run would be refused: %s.", error)
+            return ""
 
     def settings(self) -> dict[str, Any]:
         """For the manifest."""
@@ -57,7 +67,8 @@ class ModelRun:
         own = {
             **({} if self._preview else {"fingerprint": engine.fingerprint}),
             "tokenizer": engine.tokenizer.fingerprint,
-            "dtype": engine.dtype,
+            # The run itself may be on another device, where `auto` means another dtype.
+            **({} if self._preview and self._auto_dtype else {"dtype": engine.dtype}),
             "window": engine.window,
             "methods": {method: engine.describe(method) for method in self.methods},
             **({"contexts": {self._context: protocol}} if self._context else {"protocol": protocol}),

@@ -3,9 +3,11 @@
 import hashlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 from engine import Completion, Engine, Generate, LogProbs, Score
+from engine.errors import DoesNotFit
 from evalsuite.results import group_by
 from evalsuite.samples import Choice, Question, Record, Sample, Window, text_hash
 from evalsuite.store import RunFolder
@@ -15,7 +17,7 @@ _FOLLOWED_AT_ONCE = 64  # only a second answer is stored, so this bounds what a 
 
 
 class SuiteModel:
-    """An engine as a suite sees it. In a `preview` it generates nothing."""
+    """An engine as a suite sees it. A `preview` generates nothing, and may be for another machine."""
 
     def __init__(
         self,
@@ -30,7 +32,8 @@ class SuiteModel:
 
     def check(self, length: int) -> None:
         for method in self._methods:
-            self._engine.check(length, method, generates=False)
+            with suppress(DoesNotFit) if self._preview else nullcontext():
+                self._engine.check(length, method, generates=False)
 
     def complete(self, questions: Sequence[Question]) -> list[str]:
         if self._preview:
@@ -146,13 +149,15 @@ def _finished(sample: Sample, results: Sequence[Completion | LogProbs], window: 
         assert isinstance(results[0], Completion)
         record = sample.answered(results[0].text, results[0].tokens, results[0].stop_reason)
     usages = [result.usage for result in results]
-    if cut := max(usage.cut_tokens for usage in usages):
+    cut = max(usage.cut_tokens for usage in usages)
+    if cut and record.first_output is None:
         record = replace(
             record, prompt_tokens=len(sample.tokens) - cut, cut_tokens=(record.cut_tokens or 0) + cut
         )
+    # The record of a follow-up already holds the figures of the long question before it.
     return replace(
         record,
-        past_window=len(sample.tokens) - cut + (record.output_tokens or 0) > window,
+        past_window=record.past_window or len(sample.tokens) - cut + (record.output_tokens or 0) > window,
         seconds=round((record.seconds or 0) + sum(usage.seconds for usage in usages), 6),
-        cache_bytes=max(usage.cache_bytes for usage in usages),
+        cache_bytes=max(record.cache_bytes or 0, *(usage.cache_bytes for usage in usages)),
     )

@@ -1,6 +1,7 @@
 """From flags and a config file to all that is to run: models with their methods, and suites."""
 
 import argparse
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -15,6 +16,8 @@ from evalsuite.options import Options, flag
 from evalsuite.suites import SUITES, open_suite
 from evalsuite.suites.base import Suite
 from evalsuite.terminal import Parser
+
+log = logging.getLogger(__name__)
 
 _OF_A_SUITE = {option.name for option in fields(Options)} | {"contexts"}
 
@@ -43,7 +46,7 @@ class Sweep:
 
 
 def read_flags(arguments: Sequence[str] | None, prog: str) -> tuple[argparse.Namespace, ConfigFile, Parser]:
-    early = Parser(add_help=False, allow_abbrev=False)
+    early = Parser(add_help=False)
     early.add_argument("--config")
     config = ConfigFile(early.parse_known_args(arguments)[0].config)
     load_plugins(arguments, config.plugins)
@@ -81,11 +84,17 @@ def _subjects(flags: argparse.Namespace, config: ConfigFile, parser: Parser) -> 
     # Beside pairs, --model alone only says which model they stand on.
     on_default = any("model" not in pair for pair in pairs)
     if not pairs or flags.scaling or (flags.model and not on_default):
+        if pairs and not (flags.model or on_default):
+            raise InputError(
+                "beside pairs, --scaling needs a --model of its own; or add its methods to a pair"
+            )
         pairs.insert(0, {})
-    grids = [argparse.Namespace(**(vars(flags) | pair)) for pair in pairs]
+    # These three say what a pair is, and beside pairs they add to the run or pick from it.
+    typed = {key: value for key, value in flags.typed.items() if key not in ("model", "scaling", "suite")}
+    grids = [argparse.Namespace(**(vars(flags) | pair | typed)) for pair in pairs]
     subjects: dict[str, Subject] = {}
     for pair, grid, methods in zip(pairs, grids, _methods(grids), strict=True):
-        only = _suite_names(pair["suite"]) if "suite" in pair else None
+        only = suite_names(pair["suite"]) if "suite" in pair else None
         for model in grid.model or [DEFAULT_MODEL]:
             for adapter in grid.adapter or [None]:
                 name = str(getattr(grid, "name", None) or "+".join(filter(None, (model, adapter))))
@@ -103,6 +112,8 @@ def _methods(grids: Sequence[argparse.Namespace]) -> list[list[str]]:
     """For each grid its specs, once for each combination of the values that flags give to parameters."""
     chains = [[Scaling.parse(spec) for spec in grid.scaling or ["native"]] for grid in grids]
     for key, owners in method_parameters().items():
+        if not hasattr(grids[0], METHOD_PREFIX + key):
+            _refuse_clash(key, grids, chains)
         given = {
             index: values
             for index, g in enumerate(grids)
@@ -122,22 +133,34 @@ def _methods(grids: Sequence[argparse.Namespace]) -> list[list[str]]:
     return [list(dict.fromkeys(map(str, own))) for own in chains]
 
 
+def _refuse_clash(key: str, grids: Sequence[argparse.Namespace], chains: Sequence[Sequence[Scaling]]) -> None:
+    """A plug-in's parameter has the name of one of our flags, which does not set it."""
+    for grid, own in zip(grids, chains, strict=True):
+        for chain in own:
+            if chain.leaves_open(key) and getattr(grid, key, None) is not None:
+                raise InputError(
+                    f"{flag(key)} is not the {key} of {chain}; set that in its spec, as {key}=..."
+                )
+
+
 def _hint(chains: Sequence[Scaling]) -> str:
     keys = dict.fromkeys(key for chain in chains for link in chain.links for key in link.method.parameters)
     return f", which takes {', '.join(map(flag, keys))}" if keys else "; choose a method with --scaling"
 
 
-def _suite_names(parts: Sequence[str]) -> list[str]:
+def suite_names(parts: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(choose("suite", name, SUITES) for part in parts for name in part.split(",")))
 
 
 def _suites(flags: argparse.Namespace, config: ConfigFile, parser: Parser) -> list[list[Suite]]:
-    names = _suite_names(flags.suite or ["quick"])
+    names = suite_names(flags.suite or ["quick"])
     tables = {
         choose("suite", name, SUITES): config.given(parser, table, f", suite {name}", _OF_A_SUITE)
         for name, table in config.suites.items()
     }
     common = {key: value for key, value in set_flags(flags).items() if key in _OF_A_SUITE}
+    if flags.seed and not any(SUITES[name].generated for name in names):
+        log.warning("--seed has no effect on %s: --limit takes the first samples.", " or ".join(names))
     suites = []
     for name in names:
         own = _taken_by(name, names, common) if len(names) > 1 else common
@@ -163,6 +186,10 @@ def _taken_by(name: str, names: Sequence[str], given: Mapping[str, Any]) -> dict
             own[key] = value
     if "tasks" in own:
         known = [task for each in names for task in SUITES[each].known_tasks]
-        tasks = [choose("task", task, known) for task in ",".join(own["tasks"]).replace(",", " ").split()]
-        own["tasks"] = [task for task in tasks if task in SUITES[name].known_tasks] or None
+        tasks = ",".join(own["tasks"]).lower().replace(",", " ").split()
+        # Built and custom tasks are named by their files, so those suites take the names that are left.
+        if all(SUITES[each].known_tasks for each in names):
+            tasks = [choose("task", task, known) for task in tasks]
+        mine = SUITES[name].known_tasks or set(tasks) - set(known)
+        own["tasks"] = [task for task in tasks if task in mine] or None
     return own

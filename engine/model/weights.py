@@ -82,6 +82,7 @@ def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
 
 
 def load_decoder(checkpoint: Checkpoint, config: ModelConfig, backend: Backend) -> Decoder:
+    torch.cuda.empty_cache()  # or the weights would pin the large blocks of the last model's cache
     weights = _Weights(checkpoint)
     decoder = build_decoder(config, checkpoint.family.names, weights.take, backend)
     if config.split.rank == 0:  # the others take only some of the weights

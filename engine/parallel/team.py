@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.distributed_c10d import _abort_process_group
 from torch.distributed.rendezvous import rendezvous
 
 from engine.errors import InputError, ProcessLost
@@ -74,11 +75,18 @@ class Team:
     @classmethod
     def dismiss(cls, orderly: bool = True) -> None:
         team, cls._present = cls._present, None
-        if team:
+        if not team:
+            return
+        with team._exits:
             if orderly:
                 with suppress(RuntimeError):
                     team.first.order()
-            team._exits.close()
+                dist.destroy_process_group()
+            else:
+                # Destroying a group is itself a collective in NCCL, and the others will never join it.
+                for process in team._started:
+                    process.kill()
+                _abort_process_group()
 
     @classmethod
     @contextmanager
@@ -104,7 +112,6 @@ class Team:
                 self.first = Member("env://", 0, ranks)
             else:
                 self.first = self._start_others(exits)
-            exits.callback(dist.destroy_process_group)
             self._exits = exits.pop_all()
         self._busy = False
 
@@ -137,7 +144,12 @@ class Team:
         process.wait()
         time.sleep(_SECONDS_TO_NOTICE)
         if self._busy:
-            print(f"error: {self._lost()}. The same command resumes from --out", file=sys.stderr, flush=True)
+            reported = self.first.reported() if hasattr(self, "first") else None
+            print(
+                f"error: {reported or self._lost()}. The same command resumes from --out",
+                file=sys.stderr,
+                flush=True,
+            )
             os._exit(1)
 
     def _lost(self) -> str | None:

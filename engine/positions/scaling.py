@@ -87,7 +87,7 @@ class Scaling:
     def cut_to(self, ctx: Context) -> int | None:
         """The window that `truncate` cuts prompts to."""
         windows = (
-            dict(link.resolved(ctx).settings)["window"] for link in self.links if link.name == "truncate"
+            dict(link.resolved(ctx).settings)["tokens"] for link in self.links if link.name == "truncate"
         )
         return min((window for window in windows if isinstance(window, int)), default=None)
 

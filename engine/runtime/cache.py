@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import torch
 from torch import Tensor
 
 from engine.model.config import ModelConfig
@@ -13,6 +14,9 @@ from engine_kernels.reference import Backend
 def new_cache(
     config: ModelConfig, backend: Backend, pages: int, key_copies: int, layers: int | None = None
 ) -> list[LayerCache]:
+    # PyTorch would split the blocks of an earlier cache of another shape, and strand what is left of each.
+    torch.cuda.empty_cache()
+
     def tensor() -> Tensor:
         return backend.new_pages(pages, len(config.own_kv_heads), config.head_dim)
 

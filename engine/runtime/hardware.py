@@ -25,6 +25,8 @@ def choose_backend(
 
 
 def backend_for(config: ModelConfig, device: torch.device, dtype: torch.dtype, name: str) -> Backend:
+    if device.type == "cuda" and dtype == torch.float32:
+        torch.set_float32_matmul_precision("highest")  # some containers switch TF32 on
     shape = len(config.own_heads), len(config.own_kv_heads), config.head_dim
     try:
         return select_backend(name, Target(device, dtype, *shape))

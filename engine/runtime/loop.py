@@ -28,7 +28,7 @@ def run_steps(
             with torch.inference_mode():
                 hand_out(decoder, forward(chunks), chunks)
         except Exception as error:
-            yield Progress([], scheduler.fail(chunks, survivable(error, keep_going)))
+            yield Progress([], scheduler.fail(chunks, survivable(error, keep_going, decoder.backend.device)))
         else:
             yield Progress(chunks, scheduler.complete(chunks))
 
@@ -47,9 +47,14 @@ def run_by_layer(decoder: Decoder, forward: Pass, job: Scoring, chunk_size: int)
     job.reset()
 
 
-def survivable(error: Exception, keep_going: bool) -> Exception:
+def survivable(error: Exception, keep_going: bool, device: torch.device) -> Exception:
     """Raises it unless the other jobs can go on."""
     if not keep_going or isinstance(error, ProcessLost):
         raise error
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError:  # after such a fault, every later call fails too
+            raise ProcessLost(f"the GPU has failed: {error}") from error
     # The traceback would keep the step's tensors alive.
     return error.with_traceback(None)

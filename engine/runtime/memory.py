@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from engine.errors import InputError
+from engine.errors import DoesNotFit
 from engine.model.config import ModelConfig
 from engine.runtime.drafts import MAX_DRAFT
 from engine.runtime.layout import Layout
@@ -74,14 +74,14 @@ class MemoryPlanner:
         return by_layer, self.needed_bytes(layout, by_layer)
 
     def must_run_by_layer(self, layout: Layout, generates: bool, room: float) -> bool:
-        """Raises InputError if the request does not fit in any way."""
+        """Raises unless the request fits in some way."""
         by_layer, needed = self.way_to_run(layout, generates, room)
         if needed <= room:
             return by_layer
         tokens = layout.ctx.total_len
         fixed = self._workspace_bytes(tokens, 1)
         longest = max(int(tokens * (room - fixed) / (needed - fixed)) // PAGE * PAGE, 0)
-        raise InputError(
+        raise DoesNotFit(
             f"{tokens:,} tokens need {gibibytes(needed)} of KV cache and working memory, but beside the "
             f"model only {gibibytes(max(room, 0))} are free on {self.backend.device}"
             f"{' within the memory limit' if self.limit else ''}. The longest that fits is {longest:,} tokens"

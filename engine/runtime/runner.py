@@ -118,7 +118,7 @@ class Runner:
                 try:
                     yield from self._alone(job)
                 except Exception as error:
-                    job.finish(survivable(error, keep_going))
+                    job.finish(survivable(error, keep_going, self.backend.device))
                     yield Progress([], [job])
 
     def start(self, make: Callable[..., Pass], *arguments: object) -> Pass:

@@ -32,7 +32,6 @@ def _parser(prog: str) -> Parser:
     parser = Parser(
         prog=prog,
         description="Search for the method and parameters with the lowest perplexity at a length.",
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
@@ -48,7 +47,6 @@ def _parser(prog: str) -> Parser:
     add(
         "--scaling",
         nargs="+",
-        action="extend",
         metavar="SPEC",
         help="start from these (default: all that reach the length)",
     )

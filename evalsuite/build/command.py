@@ -12,7 +12,8 @@ from evalsuite.build.builder import Builder, Settings, count_words
 from evalsuite.build.items import FIELDS, read_pool
 from evalsuite.build.writer import Ids
 from evalsuite.data.downloads import hub_file
-from evalsuite.errors import SuiteError, choose
+from evalsuite.data.rows import HUB_PREFIX
+from evalsuite.errors import SuiteError, choose, first_line
 from evalsuite.options import Options, count
 from evalsuite.suites.built import ABILITIES
 from evalsuite.word_cache import WordCache, tokenizer_from_file
@@ -57,6 +58,9 @@ def run_build(flags: argparse.Namespace) -> None:
     depths = _depths(flags.depths)
     if lengths[-1] > _LONGEST:
         raise SuiteError(f"--lengths go up to {_LONGEST}, not {lengths[-1]}")
+    sources = [*flags.data, *filter(None, [flags.translations])]
+    if flags.data_revision and not any(source.startswith(HUB_PREFIX) for source in sources):
+        raise SuiteError(f"--data-revision applies to data on the hub, and {sources[0]} is local")
     pool = read_pool(flags.data, _renamed(flags.fields), flags.translations, flags.data_revision)
     unit, counter = ("tokens", _token_counter(flags.tokenizer)) if flags.tokenizer else ("words", count_words)
     settings = Settings(unit, counter, depths, flags.seed, flags.repeat)
@@ -126,5 +130,11 @@ def _renamed(parts: Sequence[str]) -> dict[str, str]:
 def _token_counter(name: str) -> Callable[[str], int]:
     path = Path(name).expanduser()
     if not path.exists():
-        path = hub_file(name, "main", "tokenizer.json", repo_type="model")
+        try:
+            path = hub_file(name, "main", "tokenizer.json", repo_type="model")
+        except SuiteError as error:
+            cause = first_line(error.__cause__ or error)
+            raise SuiteError(
+                f"--tokenizer {name} is no file or folder, and not on the hub: {cause}"
+            ) from error
     return WordCache(tokenizer_from_file(path / "tokenizer.json" if path.is_dir() else path)).count

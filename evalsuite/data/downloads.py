@@ -22,8 +22,8 @@ def hub_file(
 ) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    found_at = try_to_load_from_cache(dataset, path, revision=revision, repo_type=repo_type)
     try:
+        found_at = try_to_load_from_cache(dataset, path, revision=revision, repo_type=repo_type)
         if not isinstance(found_at, str):
             found_at = hf_hub_download(dataset, path, repo_type=repo_type, revision=revision)
     except Exception as error:  # the HTTP client's errors share no base class with the hub's

@@ -46,7 +46,7 @@ def _report(flags: argparse.Namespace) -> None:
     from evalsuite.report.table import one_line
     from evalsuite.report.tables import tables
 
-    if flags.out == "" or (flags.figures and not flags.out):
+    if flags.figures and not flags.out:
         raise SuiteError("name a folder for the files with --out")
     threshold = None if flags.threshold is None else Threshold.parse(flags.threshold)
     studies = []

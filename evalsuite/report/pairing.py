@@ -76,12 +76,14 @@ def pair_up(entries: Sequence[Entry], baseline: str | None, common: bool) -> lis
             f"--baseline '{baseline}' is not in the runs.{closest(baseline, labels)} "
             f"They hold: {'; '.join(labels)}"
         )
-    # Of a named model's methods, the plainest.
-    named.sort(key=lambda entry: (entry.arm.scaling != "native", bool(entry.arm.context)))
-    root = (named or entries)[0]
+
+    def plainest(among: Sequence[Entry]) -> Entry:
+        return min(among, key=lambda e: (e not in named, e.arm.scaling != "native", bool(e.arm.context)))
+
+    root = plainest(entries)
     pairs = []
     for entry in (entry for entry in entries if entry is not root):
-        own = next((each for each in named if each.checkpoint == entry.checkpoint), root)
+        own = plainest([each for each in entries if each.checkpoint == entry.checkpoint])
         pairs.append(Pair(entry, root if own is entry else own))
     for pair in pairs:
         _check_protocols(pair)

@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from evalsuite.errors import SuiteError, choose
-from evalsuite.options import Options, flag, parse_length
+from evalsuite.options import Options, flag, length_meanings
 from evalsuite.results import group_by
 from evalsuite.samples import NOT_RUN, Arm, Length, Record
 from evalsuite.store import RunFolder, Source
@@ -96,8 +95,8 @@ def _read(name: str, suite: str | None, options: Options) -> Iterator[Entry]:
     path = Path(name).expanduser()
     if not name or not path.exists():
         raise SuiteError(f"'{name}' does not exist")
-    candidates = [RunFolder(file.parent) for file in sorted(path.glob("*/manifest.json"))]
-    folders = [RunFolder(path)] if RunFolder(path).exists else [each for each in candidates if each.exists]
+    top = RunFolder(path)
+    folders = [top] if top.exists else top.inner_runs()
     if not folders:
         yield _read_predictions(name, suite, options)
         return
@@ -150,7 +149,7 @@ def _select(entries: Sequence[Entry], options: Options) -> None:
     tasks = {known[choose("task", name, known)] for name in options.tasks or known}
     lengths: set[Length] = set()
     for text in options.lengths or ():
-        if not (meant := _meanings(text) & {length for _, length in sources}):
+        if not (meant := length_meanings(text) & {length for _, length in sources}):
             raise SuiteError(f"no run has samples at the length {text}")
         lengths |= meant
     for entry in entries:
@@ -159,13 +158,6 @@ def _select(entries: Sequence[Entry], options: Options) -> None:
             for source, record in entry.records.items()
             if record.task in tasks and (record.length in lengths or not lengths)
         }
-
-
-def _meanings(length: str) -> set[Length]:
-    """A bin's name, or a number, whose k is 1,024 tokens or 1,000 words."""
-    with suppress(SuiteError):
-        return {parse_length(length, 1024), parse_length(length, 1000)}
-    return {length.lower()}
 
 
 def _joined(entries: Sequence[Entry]) -> list[Entry]:

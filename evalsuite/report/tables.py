@@ -169,7 +169,7 @@ def _costs(study: Study) -> Table:
         for entry in (entry for entry in study.entries if not entry.imported):
             place = task, study.longest(entry, task)
             records = finished_at(entry, place)
-            (seconds, memory) = costs(records)
+            seconds, memory = costs(records)
             found = shares(records) if records else {}
             rows.append(
                 [

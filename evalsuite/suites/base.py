@@ -37,6 +37,7 @@ class Suite(ABC):
     accepts: ClassVar[frozenset[str]]  # its options, beside --tasks, --limit and --seed
     modes: ClassVar[Sequence[str]] = ()  # of --mode, beside direct
     adds_baseline: ClassVar[bool] = False
+    generated: ClassVar[bool] = False  # its samples are drawn from --seed
     k: ClassVar[int] = 1024
     bins: ClassVar[Sequence[str]] = ()  # where lengths have names
 

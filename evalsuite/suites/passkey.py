@@ -35,6 +35,7 @@ class Passkey(Suite):
     name = "passkey"
     known_tasks = ("passkey",)
     accepts = PROMPT_OPTIONS | {"lengths"}
+    generated = True
 
     def build(self, model: Model) -> Workload:
         lengths = self.lengths or lengths_around(model.window)

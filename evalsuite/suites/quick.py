@@ -16,7 +16,7 @@ class Quick(Suite):
     name = "quick"
     known_tasks = ("perplexity", "passkey")
     accepts = PROMPT_OPTIONS - {"context"} | {"data", "lengths"}
-    adds_baseline = True
+    adds_baseline = generated = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

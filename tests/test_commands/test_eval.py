@@ -9,7 +9,7 @@ import torch
 from engine import Engine
 from engine_kernels.reference import Backend
 from tests.support.files import assert_refused, longbench_row, m4le_row, read_samples, write_rows
-from tests.support.tiny import edited
+from tests.support.tiny import edited, save_tokenizer
 
 
 def test_quick_sets_the_method_beside_the_baseline(evaluate, checkpoint, tmp_path):
@@ -190,6 +190,11 @@ def test_a_custom_suite_scores_the_models_own_output_as_right(evaluate, checkpoi
         tmp_path / "b.jsonl", [{"doc": "first", "gold": ["?", said]}, {"doc": "second", "gold": "?"}]
     )
     assert evaluate(*flags, "--data", rows, "--json").rows["b", None]["score"] == 50
-    assert_refused(
-        evaluate(*flags, "--data", rows, "--template", "{document}"), "line 1", "'document' is missing"
-    )
+    assert_refused(evaluate(*flags, "--template", "{document}"), "line 1", "lacks these columns: document")
+
+
+def test_thinking_under_a_template_that_has_none_gets_a_warning(evaluate, tmp_path):
+    flags = ("--suite", "passkey", "--lengths", "300", "--thinking", "--show-prompt")
+    assert "no sign of thinking" not in evaluate(*flags).err
+    plain = save_tokenizer(tmp_path, "{{ messages[0].content }}")
+    assert "no sign of thinking" in evaluate(*flags, "--tokenizer", plain).err

@@ -31,10 +31,10 @@ def verbs(block):
 
 
 def made_small(verb, *flags, model):
-    """A later flag replaces an earlier one, unless it takes a list."""
+    """A later flag replaces an earlier one, unless it takes a list, as --lengths does."""
     text = shlex.join(flags)
     if "--card" not in text:
-        text = re.sub(r"--lengths \S+", "--lengths 1k", text)
+        text = re.sub(r"--lengths \S+", "" if verb == "build" else "--lengths 1k", text)
     flags = shlex.split(text)
     if verb == "check":
         return [verb, *flags, "--backend", "cpu", "--device", "cpu"]

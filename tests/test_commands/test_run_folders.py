@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +14,7 @@ from engine.eval.samples import SuiteModel
 from evalsuite.errors import SuiteError
 from evalsuite.store import RunFolder
 from evalsuite.summaries import kept_summaries
-from tests.support.files import assert_refused, longbench_row, m4le_row, read_samples, write_rows
+from tests.support.files import assert_refused, longbench_row, m4le_row, read_samples, v2_row, write_rows
 from tests.support.tiny import edited, save_tokenizer
 
 
@@ -198,3 +200,28 @@ def test_shards_that_sum_up_side_by_side_agree(tmp_path):
     next(tmp_path.glob("summaries/*/texts.json")).write_text("{}")
     with pytest.raises(SuiteError, match="lacks some of its summaries"):
         kept_summaries(tmp_path, asked, lambda numbers: ["third"] * len(numbers))
+
+
+@pytest.mark.parametrize("scaling", ["native", "truncate"])
+def test_a_second_pass_keeps_the_figures_of_the_long_one(evaluate, tmp_path, scaling):
+    data = write_rows(tmp_path / "v2.jsonl", [v2_row("A long story. " * 200)])
+    flags = ("--suite", "longbench-v2", "--data", data, "--prompts", "builtin", "--max-new-tokens", "2")
+    flags += ("--trained-length", "1k", "--scaling", scaling)
+    for mode in ("direct", "cot"):
+        evaluate(*flags, "--mode", mode, "--out", tmp_path / mode)
+    [direct], [cot] = (read_samples(tmp_path / mode) for mode in ("direct", "cot"))
+    assert cot["past_window"] == direct["past_window"] == (scaling == "native")
+    assert cot["cache_bytes"] == pytest.approx(direct["cache_bytes"], rel=0.1)
+
+
+def test_an_unfinished_command_can_be_given_up(run, evalsuite, tmp_path):
+    run("--shard", "0/2")
+    run("--limit", "1")
+    [file] = re.findall(r"delete (\S+\.json)", evalsuite("score", tmp_path / "run").err)
+    Path(file).unlink()
+    assert "?" not in evalsuite("score", tmp_path / "run").out
+
+
+def test_score_refuses_a_length_that_has_no_samples(evaluate, evalsuite, tmp_path):
+    evaluate("--suite", "perplexity", "--lengths", "50", "--limit", "1", "--out", tmp_path)
+    assert_refused(evalsuite("score", tmp_path, "--lengths", "50,3k"), "the length 3k")

@@ -6,8 +6,10 @@ from unittest import mock
 import pytest
 
 from benches.synthetic import LLAMA_8B
-from engine import api
+from engine import InputError, api
+from engine.eval.sweep import plan_sweep, read_flags
 from tests.support.files import assert_refused, read_samples
+from tests.support.plugins import write_plugin
 
 SMALL = ("--suite", "perplexity", "--lengths", "50,100", "--limit", "2")
 
@@ -159,3 +161,66 @@ def test_a_model_is_described_once_for_all_its_suites(evaluate):
     err = evaluate("--suite", "perplexity", "passkey", "--lengths", "300", "--limit", "1").err
     labels = [line.split()[0] for line in err.splitlines()[:7]]
     assert labels == ["model", "engine", "methods", "samples", "protocol", "samples", "protocol"]
+
+
+def planned(*flags):
+    return plan_sweep(*read_flags([str(flag) for flag in flags], "eval"))
+
+
+def test_typed_flags_hold_over_a_pair(tmp_path):
+    (tmp_path / "grid.toml").write_text(
+        "[[pair]]\nmodel = 'a/b'\nscaling = 'ntk'\nalpha = [2, 4]\ndtype = 'bfloat16'"
+    )
+    [subject] = planned("--config", tmp_path / "grid.toml", "--alpha", "8", "--dtype", "float32").subjects
+    assert (subject.name, subject.methods, subject.settings["dtype"]) == ("a/b", ["ntk:alpha=8"], "float32")
+    with pytest.raises(InputError, match="needs a --model"):
+        planned("--config", tmp_path / "grid.toml", "--scaling", "yarn")
+
+
+def test_a_repeated_list_flag_adds_to_the_list():
+    flags = "--suite perplexity --data a --data b --lengths 2k --lengths 8k --scaling ntk --alpha 2 --alpha 3"
+    sweep = planned(*flags.split())
+    [[suite]] = sweep.suites
+    assert (suite.options.data, suite.lengths) == (["a", "b"], [2048, 8192])
+    assert sweep.subjects[0].methods == ["ntk:alpha=2", "ntk:alpha=3"]
+
+
+def test_a_window_is_not_set_on_the_truncating_baseline():
+    [subject] = planned("--scaling", "truncate", "self-extend", "--window", "512").subjects
+    assert subject.methods == ["truncate", "self-extend:window=512"]
+
+
+def test_a_task_that_no_suite_knows_goes_to_the_one_with_files():
+    suites = planned("--suite", "passkey", "built", "--tasks", "passkey,Mine").suites
+    assert [suite.tasks for [suite] in suites] == [["passkey"], ["mine"]]
+
+
+def test_a_plugin_parameter_that_is_also_a_flag_is_set_in_its_spec(tmp_path):
+    plugin = write_plugin(tmp_path, "@method\ndef dilated(plan, ctx, *, stride: int = 2):\n    return plan\n")
+    flags = ("--plugin", plugin, "--suite", "perplexity", "--stride", "4", "--scaling")
+    assert planned(*flags, "dilated:stride=3").subjects[0].methods == ["dilated:stride=3"]
+    with pytest.raises(InputError, match="--stride is not the stride of dilated"):
+        planned(*flags, "dilated")
+
+
+def test_flags_that_would_do_nothing_are_named(evaluate, caplog):
+    assert_refused(evaluate("--out", ""), "--out", "is empty")
+    planned("--suite", "perplexity", "passkey", "--seed", "3")
+    assert not caplog.text
+    planned("--suite", "perplexity", "--seed", "3")
+    assert "--seed has no effect on perplexity" in caplog.text
+
+
+def test_the_tasks_are_listed(evaluate):
+    assert evaluate("--list-tasks", "--suite", "mrcr").out == "mrcr: 2needle, 4needle, 8needle\n"
+
+
+def test_a_preview_may_be_of_a_run_on_another_machine(evaluate, tmp_path):
+    flags = ("--suite", "passkey", "--lengths", "300", "--limit", "1")
+    evaluate(*flags, "--out", tmp_path, "--dtype", "bfloat16")
+    assert json.loads(evaluate(*flags, "--out", tmp_path, "--dry-run", "--json").out)["total"]["done"] == 1
+    assert_refused(evaluate(*flags, "--out", tmp_path, "--dry-run", "--dtype", "float32"), "dtype was")
+    flags += ("--memory-limit", "1MiB")
+    assert_refused(evaluate(*flags), "The longest that fits")
+    assert "would be refused" in evaluate(*flags, "--dry-run").err
+    assert "pass key" in evaluate(*flags, "--show-prompt").out

@@ -6,7 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine import Engine, Generate, InputError, NumericalError, Score
+from engine import Engine, Generate, InputError, NumericalError, ProcessLost, Score
+from engine.model.checkpoint import Checkpoint
+from engine.runtime.hardware import backend_for
+from engine.runtime.loop import survivable
 from engine.runtime.sharing import Savings
 from tests.support.backends import TRITON_DEVICE, needs_triton
 from tests.support.oracles import hf_greedy
@@ -135,3 +138,28 @@ def test_a_nan_is_an_error_and_never_a_score(checkpoint, tmp_path, weight, backe
         engine.score(["Hello"])
     with pytest.raises(NumericalError):
         engine.generate(["Hello"], max_new_tokens=1)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"chunk_size": "whole"}, {"trained_length": "8k"}, {"tp": 0}, {"memory_limit": "2GiB"}]
+)
+def test_a_count_must_be_a_number(checkpoint, setting):
+    with pytest.raises(InputError, match=f"{next(iter(setting))} must be a whole number"):
+        Engine(checkpoint(), **setting)
+
+
+def test_a_broken_gpu_is_not_one_samples_failure():
+    error, gpu = RuntimeError("out of memory"), torch.device("cuda:0")
+    with mock.patch("torch.cuda.synchronize"):
+        assert survivable(error, True, gpu) is error
+    with mock.patch("torch.cuda.synchronize", side_effect=RuntimeError), pytest.raises(ProcessLost):
+        survivable(error, True, gpu)
+
+
+def test_float32_on_a_gpu_is_never_tf32(checkpoint):
+    torch.set_float32_matmul_precision("high")
+    try:
+        backend_for(Checkpoint(checkpoint()).config, torch.device("cuda:0"), torch.float32, "reference")
+        assert torch.get_float32_matmul_precision() == "highest"
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -100,7 +100,34 @@ def test_each_model_has_its_own_baseline(tables_of, tmp_path):
         ("big: native", "tiny: native"): 37.5,
     }
     assert changes(tables_of(*runs, baseline="yarn"))["big: native", "big: yarn"] == -20
-    assert changes(tables_of(*runs, baseline="big"))["tiny: yarn", None] == -22.5
+    assert changes(tables_of(*runs, baseline="big")) == {
+        ("tiny: yarn", "tiny: native"): 15,
+        ("big: yarn", "big: native"): 20,
+        ("tiny: native", "big: native"): -37.5,
+    }
+
+
+@pytest.mark.parametrize(("first", "baseline"), [("native", "tiny"), ("truncate", None)])
+def test_no_method_sets_its_own_bar_for_the_effective_length(tables_of, tmp_path, first, baseline):
+    def curves(model, **levels):
+        cells = ((method, level, length) for method, level in levels.items() for length in (1024, 4096))
+        return [
+            row for m, level, n in cells for row in samples(m, [level] * 3, "niah_single_1", n, model=model)
+        ]
+
+    one = write_run(tmp_path / "a", curves("tiny", native=100, linear=20), "ruler")
+    other = write_run(tmp_path / "b", curves("big", **{first: 100}, linear=20), "ruler", fingerprint="g")
+    rows = tables_of(one, other, baseline=baseline)["effective-length"]
+    found = {row["method"]: row["effective length"] for row in rows if row["rule"] == "85%"}
+    assert found["tiny: linear"] == found["big: linear"] == "under 1k"
+
+
+def test_a_folder_of_runs_includes_those_of_several_suites(tables_of, evalsuite, tmp_path):
+    write_run(tmp_path / "runs/plain", NATIVE)
+    write_run(tmp_path / "runs/grid/longbench", YARN)
+    assert changes(tables_of(tmp_path / "runs")) == {("yarn", None): 15}
+    for verb in (["score"], ["export", "--out", tmp_path / "official"]):
+        assert_refused(evalsuite(*verb, tmp_path / "runs/grid"), tmp_path / "runs/grid/longbench")
 
 
 def test_two_tokenizers_perplexities_are_not_compared(report, tmp_path):

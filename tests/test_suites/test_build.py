@@ -287,3 +287,11 @@ def test_parallel_files_are_paired_by_id(evalsuite, data, tmp_path):
         assert row["answers"] == [
             "\n".join(pairs[text] for text in re.findall(r"Item \w+: (.*)", row["context"]))
         ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(("--tokenizer", "./nope"), "is no file or folder"), (("--data-revision", "main"), "is local")],
+)
+def test_a_bad_source_is_named(make, flags, cause):
+    assert_refused(make("qa", *flags), cause)

@@ -17,9 +17,9 @@ def none(plan: Plan, ctx: Context) -> Plan:
     return unscaled(ctx)
 
 
-@method(reach="inf", defaults={"window": "L"})
-def truncate(plan: Plan, ctx: Context, *, window: Count) -> Plan:
-    """Cuts the prompt to the window. It changes the tokens, and not the plan."""
-    if window < 8:
-        raise ValueError("the window must hold at least 8 tokens")
+@method(reach="inf", defaults={"tokens": "L"})
+def truncate(plan: Plan, ctx: Context, *, tokens: Count) -> Plan:
+    """Cuts the prompt to the window, or to so many tokens. It leaves the plan as it is."""
+    if tokens < 8:
+        raise ValueError("it must keep at least 8 tokens")
     return plan

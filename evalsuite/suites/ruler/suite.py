@@ -37,6 +37,7 @@ class Ruler(Benchmark):
     name = "ruler"
     known_tasks = tuple(TASKS)
     accepts = PROMPT_OPTIONS | {"data", "lengths", "prompts"}
+    generated = True
 
     def download(self) -> dict[str, File]:
         return {name: DOWNLOADS[name]() for name in self._needed_sources()}
