@@ -18,9 +18,8 @@ def dense_attention(plan: Plan, q: Tensor, k: Tensor, v: Tensor, rows: Tensor, s
     def per_head(function: Map) -> Tensor:
         """[heads or 1, tokens, 1]."""
         values = (called(function, indices) + 0 * indices).flatten(1)
-        return values.repeat_interleave(heads // values.shape[1] if values.shape[1] > 1 else 1, 1).T[
-            ..., None
-        ]
+        repeats = heads // values.shape[1] if values.shape[1] > 1 else 1
+        return values.repeat_interleave(repeats, 1).T[..., None]
 
     def turned(x: Tensor, position: Map) -> Tensor:
         if plan.freq is None:

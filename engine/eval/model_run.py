@@ -52,14 +52,13 @@ class ModelRun:
         kinds = group_by(self.samples, lambda sample: isinstance(sample, Question)).items()
         longest = sorted((max(sample.total_len for sample in own), generates) for generates, own in kinds)
         try:
-            return [self.engine.check(length, method, generates=generates) for length, generates in longest][
-                -1
-            ]
+            kernels = [self.engine.check(n, method, generates=generates) for n, generates in longest]
         except DoesNotFit as error:
             if not self._preview:
                 raise
             log.warning("On this machine the run would be refused: %s.", error)
             return ""
+        return kernels[-1]
 
     def settings(self) -> dict[str, Any]:
         """For the manifest."""

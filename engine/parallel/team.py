@@ -16,7 +16,6 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore  # type: ignore[attr-defined]
-from torch.distributed.distributed_c10d import _abort_process_group
 from torch.distributed.rendezvous import rendezvous
 
 from engine.errors import InputError, ProcessLost
@@ -86,7 +85,7 @@ class Team:
                 # Destroying a group is itself a collective in NCCL, and the others will never join it.
                 for process in team._started:
                     process.kill()
-                _abort_process_group()
+                dist.distributed_c10d._abort_process_group()
 
     @classmethod
     @contextmanager
