@@ -33,10 +33,20 @@ def test_perplexities(evaluate, data, index, chunk_size):
 def test_longbench_prompts_and_greedy_text(evaluate, data, tmp_path):
     case = load(data / "expected/transformers.json")["longbench"]
     flags = ("--data", data / "longbench/data", "--prompts", data / "longbench/config/dataset2prompt.json")
-    flags += ("--suite", "longbench", "--dtype", "float32", "--limit", "1", "--out", tmp_path)
-    assert evaluate("--model", case["model"], *flags, *case["args"]).status == 0
-    found = {sample["task"]: sample for sample in read_samples(tmp_path)}
-    assert [{key: found[row["task"]][key] for key in row} for row in case["rows"]] == case["rows"]
+    flags += ("--suite", "longbench", "--dtype", "float32", "--limit", "1", "--model", case["model"])
+
+    def samples(name, *extra):
+        assert evaluate(*flags, *case["args"], *extra, "--out", tmp_path / name).status == 0
+        return {sample["task"]: sample for sample in read_samples(tmp_path / name)}
+
+    full = samples("full", "--full-outputs")
+    assert [{key: full[row["task"]][key] for key in row} for row in case["rows"]] == case["rows"]
+
+    stopped = samples("stopped")
+    assert len(stopped["trec"]["pred"]) < len(full["trec"]["pred"])
+    for task, sample in stopped.items():
+        assert full[task]["pred"].startswith(sample["pred"])
+        assert sample["score"] == full[task]["score"]
 
 
 def test_the_main_job_shows_the_collapse_and_the_cure(evaluate):
