@@ -1,5 +1,6 @@
-"""Peak memory, measured in a fresh process. On a CPU it needs Linux."""
+"""Peak memory, measured in a fresh process. On a CPU it needs Linux and glibc."""
 
+import ctypes
 import json
 import multiprocessing
 import os
@@ -52,6 +53,7 @@ def _measure(model: str, dtype: str, device: str, tokens: int) -> float:
     ids = torch.randint(config.vocab, (tokens,), generator=torch.Generator().manual_seed(0)).tolist()
     cache = tokens * 2 * config.layers * config.kv_heads * config.head_dim * getattr(torch, dtype).itemsize
     if device == "cpu":
+        ctypes.CDLL(None).malloc_trim(0)  # or the work would reuse, unseen, what loading has freed
         Path("/proc/self/clear_refs").write_text("5")  # sets the peak back to the present size
     else:
         torch.cuda.reset_peak_memory_stats(device)
