@@ -1,6 +1,7 @@
 """`python -m engine.eval` in a process of its own, to be watched and killed."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +12,8 @@ import psutil
 
 @contextmanager
 def started(*flags, launcher=()):
+    # A shell's background job ignores SIGINT, and would hand that down.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     command = [sys.executable, *launcher, "-m", "engine.eval", *map(str, flags)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}, **pipes) as process:
