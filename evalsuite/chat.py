@@ -53,7 +53,9 @@ class Chat:
     answer `at_once`, in which case the prompt closes the thought.
     """
 
-    def __init__(self, tokenizer: Tokenizer, name: str | None, thinking: bool, at_once: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, name: str | None, thinking: bool, at_once: bool = False, system: str = ""
+    ) -> None:
         self._tokenizer = tokenizer
         self.name = name or ("checkpoint" if tokenizer.has_chat_template else "none")
         self._format = _TEXT_FORMATS.get(self.name, TextFormat())
@@ -63,6 +65,9 @@ class Chat:
             raise SuiteError(
                 f"--thinking needs the checkpoint's chat template, and the format is '{self.name}'"
             )
+        self._system = [{"role": "system", "content": system}] if system else []
+        if system:
+            self._check_system()
         if thinking and not has_thinking(tokenizer):
             log.warning("The chat template has no sign of thinking. Check that --thinking suits this model.")
         if self.name not in ("checkpoint", "none") and not tokenizer.has_chat_template:
@@ -83,6 +88,21 @@ class Chat:
                 "prompt closes it at once."
             )
 
+    def _check_system(self) -> None:
+        fix = "put its text at the start of the prompt's template instead"
+        if self.name != "checkpoint":
+            raise SuiteError(
+                f"--system needs the checkpoint's chat template, and the format is '{self.name}'; {fix}"
+            )
+        user = {"role": "user", "content": "?"}
+        try:
+            one, other = (self._tokenizer.encode_turns([{"role": "system", "content": s}, user]) for s in "ab")
+        except ValueError as error:
+            cause = error.__cause__ or error
+            raise SuiteError(f"the chat template refuses --system ({cause}); {fix}") from error
+        if one == other:
+            raise SuiteError(f"the chat template would leave out --system; {fix}")
+
     @property
     def stop_ids(self) -> set[int]:
         tokens = ["<|user|>", "<|observation|>"] if self.name == "chatglm3" else [self._format.stop_token]
@@ -98,7 +118,8 @@ class Chat:
             closing = self._opened.closing if self._opened else ""
             # A forced start of the answer would leave no room for the thought.
             prefix = "" if self.thinking else closing + answer_prefix
-            return self._tokenizer.encode_chat(message, answer_prefix=prefix, thinking=self.thinking)
+            turns = [*self._system, {"role": "user", "content": message}]
+            return self._tokenizer.encode_turns(turns, answer_prefix=prefix, thinking=self.thinking)
         if self.name == "chatglm3":
             return self._encode_chatglm3(message, answer_prefix)
         cue = f" {answer_prefix.removeprefix(' ')}" if answer_prefix else ""

@@ -15,6 +15,7 @@ from evalsuite.samples import Length, Source
 from evalsuite.shapes import misfit
 
 FORMAT_VERSION = 2
+_LATER_OF_CUSTOM = ("system", "shots", "examples", "length_field", "length_bins")
 
 
 class _Protocol(TypedDict, total=False):
@@ -102,6 +103,10 @@ def _read(file: Path, shape: type) -> dict[str, Any]:
 
 
 def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
+    for model in settings["models"].values() if settings["suite"] == "custom" else ():
+        # A key that a folder lacks would agree with any value, and these were not set.
+        for protocol in filter(None, [model.get("protocol"), *model.get("contexts", {}).values()]):
+            protocol |= {key: None for key in _LATER_OF_CUSTOM if key not in protocol}
     if version < 2:
         if settings["suite"] == "infinitebench":
             settings["scoring"].setdefault("rules", "2024-06")

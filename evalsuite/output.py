@@ -46,7 +46,7 @@ def print_results(
     by_arm = group_by(records, lambda record: record.arm)
     compressed = any(record.boundary is not None for record in records)
     for arm, outputs in by_arm.items():
-        warn_of_empty_outputs(outputs, ", ".join(filter(None, [arm.model, arm.method])))
+        warn_of_empty_outputs(outputs, ", ".join(filter(None, [arm.model, arm.method])), suite.template_note)
     out = console(sys.stderr if as_json else sys.stdout)
     models = manifest.get("models", {})
     for model, model_rows in group_by(results, lambda row: row.model).items():
@@ -72,18 +72,18 @@ def print_results(
     return {"results": rows, **manifest, "scoring": suite.scoring}
 
 
-def warn_of_empty_outputs(records: Iterable[Record], whose: str) -> None:
+def warn_of_empty_outputs(records: Iterable[Record], whose: str, hint: str = "") -> None:
     """Of one model and method. Such a task's score speaks of the prompt or the file, not of the model."""
     answered = (record for record in records if record.pred is not None and not record.error)
     by_task = group_by(answered, lambda record: record.task)
     if empty := [task for task, group in by_task.items() if not any((r.pred or "").strip() for r in group)]:
-        log.warning("%s: every output of %s is empty.", whose, ", ".join(empty))
+        log.warning("%s: every output of %s is empty.%s", whose, ", ".join(empty), hint and f" {hint}")
 
 
 def _print_model(out: Console, results: Sequence[Result], window: int | None, suite: Suite) -> None:
     if all(row.length is None for row in results):
         out.print(_methods_across(results))
-    elif {row.task for row in results} <= {"perplexity", "passkey", "divergence", OVERALL}:
+    elif {row.task for row in results if row.length} <= _TITLES.keys():
         _print_generated_tasks(out, results, window, suite)
     else:
         out.print(_lengths_across(results, suite, lambda row: row.score, "slope"))

@@ -10,7 +10,7 @@ from evalsuite.boundary import context_len, question_start_in_cut
 from evalsuite.chat import Chat
 from evalsuite.errors import SuiteError
 from evalsuite.model import Model, Tokenizer
-from evalsuite.options import THINKING_BUDGET, Options
+from evalsuite.options import THINKING_BUDGET, Options, unescape
 from evalsuite.samples import Choice, Decoding, Question, Record, StopRule, text_hash
 from evalsuite.word_cache import after_a_word
 
@@ -113,7 +113,8 @@ class Prompter:
         self._tokenizer = model.tokenizer
         self._options = options
         at_once = at_once or options.mode == "likelihood"
-        self.chat = Chat(model.tokenizer, options.chat_format or chat_format, bool(options.thinking), at_once)
+        name, system = options.chat_format or chat_format, unescape(options.system or "")
+        self.chat = Chat(model.tokenizer, name, bool(options.thinking), at_once, system)
         self._thinking = (options.thinking or THINKING_BUDGET) if self.chat.thinking else None
         self._stop_ids = tuple(sorted(model.stop_ids | self.chat.stop_ids))
         self._max_length = options.max_length or max_length

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 import time
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -92,7 +93,7 @@ class RunFolder:
     def _declarations(self) -> dict[Path, dict[str, Any]]:
         """Each is read once, since it is named by a hash of its content."""
         found = {}
-        for file in sorted(self.path.glob(_DECLARATIONS)):
+        for file in self.declaration_files():
             try:
                 found[file] = self._declared.get(file) or read_declaration(file)
             except NewerFormat:
@@ -107,7 +108,7 @@ class RunFolder:
     def check(self, settings: Mapping[str, Any]) -> None:
         """Refuses a setting that differs from what the folder's samples were run with."""
         # In this order, since another process may be making it a run folder just now.
-        if (self._manifest_file.exists() or self._sample_files()) and not self.exists:
+        if (self._manifest_file.exists() or self.sample_files()) and not self.exists:
             raise SuiteError(f"{self.path} holds other files; name another --out folder")
         manifest, declarations = self._known_settings()
         others = [manifest, *(each["settings"] for each in declarations.values())]
@@ -115,8 +116,11 @@ class RunFolder:
         models = {_as_spelled_in(names, name): model for name, model in settings["models"].items()}
         for other in others:
             if found := conflicts(other, {**settings, "models": models}):
+                edited = [each.partition(" was ")[0] for each in found if "(source " in each]
+                redo = f", or first run: longscore remove {shlex.join([str(self.path), '--scaling', *edited])}"
                 raise SuiteError(
                     f"{self.path} holds a run with other settings: {'; '.join(found)}. Name another --out"
+                    + redo * (len(edited) == len(found))
                 )
 
     def declare(
@@ -145,7 +149,7 @@ class RunFolder:
                 **({"settle": {"seed": schedule.seed, "margin": schedule.margin}} if schedule else {}),
             }
         ).encode()
-        file = self.path / "declared" / f"{hashlib.sha256(content).hexdigest()[:16]}.json"
+        file = self.declaration_file(content)
         if is_new := not file.exists():
             write_atomically(file, content)
         try:
@@ -159,10 +163,19 @@ class RunFolder:
         for other in (settings, *(each["settings"] for each in declarations.values())):
             if not conflicts(manifest, other):
                 merge_settings(manifest, other)
+        self.write_manifest(manifest)
+        return file
+
+    def declaration_file(self, content: bytes) -> Path:
+        return self.path / "declared" / f"{hashlib.sha256(content).hexdigest()[:16]}.json"
+
+    def declaration_files(self) -> list[Path]:
+        return sorted(self.path.glob(_DECLARATIONS))
+
+    def write_manifest(self, manifest: Mapping[str, Any]) -> None:
         write_atomically(
             self._manifest_file, (json.dumps(manifest, indent=1, ensure_ascii=False) + "\n").encode()
         )
-        return file
 
     def keep_stops(self, declaration: Path, stops: Stops) -> None:
         """Says which of the samples that a command declared it will not need."""
@@ -181,7 +194,7 @@ class RunFolder:
     def read(self, command: Mapping[str, Any] | None = None) -> StoredRun:
         """`command` are the settings of a command, whose names for a model or method then come first."""
         # The samples first: whoever wrote one had declared its settings by then.
-        files = self._sample_files()
+        files = self.sample_files()
         records = [record for file in files for record in read_records(file, newest=file == files[-1])]
         manifest = self.manifest()
         if command:
@@ -197,7 +210,7 @@ class RunFolder:
     def planned_records(self) -> list[Record]:
         return self.read().planned_records()
 
-    def _sample_files(self) -> list[Path]:
+    def sample_files(self) -> list[Path]:
         return [file for file in sorted(self.path.glob(_SAMPLES)) if file.is_file() and file.stat().st_size]
 
 

@@ -40,6 +40,8 @@ def show_prompts(sweep: Sweep) -> None:
         for suite in sweep.suites_of(spec):
             workload = suite.build(SuiteModel(engine, spec.methods, preview=True, suite=suite.name))
             print(f"protocol: {describe_protocol(workload)}")
+            if suite.template_note:
+                print(suite.template_note)
             for sample in workload.samples:
                 _show(sample, engine, needs_boundary)
 

@@ -57,14 +57,17 @@ class SuiteModel:
             return ["[the model's output]"] * len(questions)
         if not self._folder:
             return self._outputs(questions)
-        model = f"{self._fingerprint} {self._engine.dtype} {self.tokenizer.fingerprint}"
-        keys = [text_hash(f"{model} {keyed(question).record.key}") for question in questions]
+        keys = summary_keys(questions, self._fingerprint, self._engine.dtype, self.tokenizer.fingerprint)
         texts = kept_summaries(self._folder.path, dict(zip(keys, questions, strict=True)), self._outputs)
         return [texts[key] for key in keys]
 
     def _outputs(self, questions: Sequence[Question]) -> list[str]:
         results = sorted(self._engine.run([_generate(question, "native") for question in questions]))
         return [result.text for _, result in results if isinstance(result, Completion)]
+
+
+def summary_keys(questions: Sequence[Question], fingerprint: str, dtype: str, tokenizer: str) -> list[str]:
+    return [text_hash(f"{fingerprint} {dtype} {tokenizer} {keyed(each).record.key}") for each in questions]
 
 
 def keyed(sample: Sample) -> Sample:

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import traceback
+from inspect import isfunction
 from pathlib import Path
 from types import ModuleType
 
@@ -45,10 +46,10 @@ def run_plugin(path: str, source: bytes) -> list[str]:
     except Exception as error:
         raise InputError(f"the plug-in {path} failed: {explain(error)}") from error
     names = [name for name, method in METHODS.items() if method.function.__module__ == module.__name__]
-    if not names:
+    if not names and not any(isfunction(v) and hasattr(v, "is_metric") for v in vars(module).values()):
         raise InputError(
             f"{path} defines no method; put @method above a function of (plan, ctx), "
-            "or @eviction or @selection above such a rule"
+            "@eviction or @selection above such a rule, or @metric above a function of (output, answers)"
         )
     SOURCES[path] = source
     return names

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -23,6 +24,10 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _is_message(turn: object) -> bool:
+    return isinstance(turn, Mapping) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
 
 
 class Tokenizer:
@@ -136,9 +141,16 @@ class Tokenizer:
         )
         return ids
 
-    def encode_chat(self, message: str, *, answer_prefix: str = "", thinking: bool = False) -> list[int]:
-        """One user turn, then the start of the answer."""
-        turns = [{"role": "user", "content": message}]
+    def encode_chat(
+        self, message: str | Sequence[Mapping[str, str]], *, answer_prefix: str = "", thinking: bool = False
+    ) -> list[int]:
+        """One user turn, or a list of messages with a role and a content each. Then the answer's start."""
+        turns = [{"role": "user", "content": message}] if isinstance(message, str) else message
+        if not (isinstance(turns, Sequence) and turns and all(map(_is_message, turns))):
+            raise InputError(
+                "encode_chat takes a text, or a list such as [{'role': 'user', 'content': 'Hi'}], not "
+                f"{reprlib.repr(message)}"
+            )
         return self.encode_turns(turns, answer_prefix=answer_prefix, thinking=thinking)
 
     def encode_turns(

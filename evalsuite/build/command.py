@@ -15,7 +15,7 @@ from evalsuite.data.downloads import hub_file
 from evalsuite.data.limits import check_samples
 from evalsuite.data.rows import HUB_PREFIX
 from evalsuite.errors import SuiteError, choose, first_line
-from evalsuite.options import Options, count
+from evalsuite.options import Options, count, parse_fields
 from evalsuite.suites.built import ABILITIES
 from evalsuite.word_cache import WordCache, tokenizer_from_file
 
@@ -63,7 +63,7 @@ def run_build(flags: argparse.Namespace) -> None:
     sources = [*flags.data, *filter(None, [flags.translations])]
     if flags.data_revision and not any(source.startswith(HUB_PREFIX) for source in sources):
         raise SuiteError(f"--data-revision applies to data on the hub, and {sources[0]} is local")
-    pool = read_pool(flags.data, _renamed(flags.fields), flags.translations, flags.data_revision)
+    pool = read_pool(flags.data, parse_fields(flags.fields, FIELDS), flags.translations, flags.data_revision)
     unit, counter = ("tokens", _token_counter(flags.tokenizer)) if flags.tokenizer else ("words", count_words)
     settings = Settings(unit, counter, depths, flags.seed, flags.repeat)
     ids = Ids(pool, flags.seed)
@@ -120,13 +120,6 @@ def _depths(parts: Sequence[str]) -> list[float]:
     if not texts or not all(re.fullmatch(r"0?\.[0-9]+|0|1(\.0*)?", text) for text in texts):
         raise SuiteError(f"--depths takes numbers from 0 to 1, such as 0,0.5,1, not '{' '.join(parts)}'")
     return list(map(float, texts))
-
-
-def _renamed(parts: Sequence[str]) -> dict[str, str]:
-    pairs = [pair.partition("=") for part in parts for pair in part.split(",") if pair]
-    if not all(name for _, _, name in pairs):
-        raise SuiteError(f"--fields takes pairs such as text=review,label=stars, not '{' '.join(parts)}'")
-    return {choose("field", field.strip(), FIELDS): name.strip() for field, _, name in pairs}
 
 
 def _token_counter(name: str) -> Callable[[str], int]:

@@ -47,32 +47,45 @@ def read_table(file: File, columns: Sequence[Sequence[str]]) -> Iterator[tuple[i
                     f"{file}, line {first}: it has {len(cells)} cells, and the header has {len(header)}"
                 )
             if last > first:
-                long_rows[first, last] = _look_like_rows(lines[first - 1 : last], delimiter, len(header))
+                long_rows[first, last] = lines[first - 1 : last]
             yield first, dict(zip(header, cells, strict=False))
     except csv.Error as error:
         cause = str(error).replace("\t", r"\t")
         raise SuiteError(
             f"{file}, line {last + 1}: not valid CSV, or cut off ({cause}). {_QUOTING}"
         ) from error
-    _check_quotes(file, long_rows, tabs=delimiter == "\t" and len(header) > 1)
+    _check_quotes(file, long_rows, delimiter, len(header))
 
 
-def _check_quotes(file: File, long_rows: Mapping[tuple[int, int], bool], tabs: bool) -> None:
+def _check_quotes(
+    file: File, long_rows: Mapping[tuple[int, int], Sequence[str]], delimiter: str, columns: int
+) -> None:
     """Two stray quotes make one valid cell of all the rows between them.
 
-    `long_rows` has the first and last line of each row of several lines, and whether those look like rows.
+    `long_rows` has the lines of each row of several, under the numbers of its first and its last.
     """
-    doubtful = [lines for lines, like_rows in long_rows.items() if like_rows]
+    tabs = delimiter == "\t" and columns > 1
+    doubtful = [place for place, lines in long_rows.items() if _look_like_rows(lines, delimiter, columns)]
     # One cell that is plainly a text of several lines shows that the file's writer does quote. And prose
     # may have a comma in each line, but hardly a tab.
     quotes_are_meant = len(doubtful) < len(long_rows)
-    if not doubtful or (quotes_are_meant and not tabs):
+    if quotes_are_meant and not tabs:
+        doubtful = [place for place in doubtful if _cannot_be_prose(long_rows[place], delimiter, columns)]
+    if not doubtful:
         return
     first, last = doubtful[0]
     doubt = f"{file}, line {first}: quotes make one row of the lines up to {last}, which look like rows"
     if tabs and not quotes_are_meant:
         raise SuiteError(f"{doubt}. {_QUOTING}; or save the file as JSON lines")
     log.warning("%s. %s.", doubt, _QUOTING)
+
+
+def _cannot_be_prose(lines: Sequence[str], delimiter: str, columns: int) -> bool:
+    """Every line has a cell for each column, and no space follows a delimiter as it would in a sentence."""
+    rows = [line.rstrip("\n").split(delimiter) for line in lines if line.strip()]
+    later_cells = [cell for cells in rows for cell in cells[1:]]
+    fit = columns > 1 and all(len(cells) == columns for cells in rows)
+    return fit and all(cell[:1].strip() for cell in later_cells)
 
 
 def _look_like_rows(lines: Sequence[str], delimiter: str, columns: int) -> bool:

@@ -63,5 +63,7 @@ def suite_of_run(run: StoredRun, options: Options) -> Suite:
         if not (known_task and known_length):
             what = f"the length {length!r}" if known_task else f"the task {task!r}"
             raise SuiteError(f"{run.path} has samples of {what}, which {name} lacks. Delete those lines")
+    if "@" in (options.metric or "") and options.metric != scoring.get("metric"):
+        raise SuiteError(f"{run.path} was not scored by {options.metric}; name a metric without a hash")
     unset = {key: value for key, value in scoring.items() if key not in options.given()}
     return open_suite(name, replace(options, **unset))

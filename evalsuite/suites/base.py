@@ -2,14 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from evalsuite.chat import CHAT_FORMATS
 from evalsuite.contexts import parse_context
-from evalsuite.data.files import File, list_files, match_tasks, row_files
+from evalsuite.data.files import ROW_SUFFIXES, File, list_files, match_tasks, row_files, suffix
 from evalsuite.data.rows import HUB_PREFIX, Row, check_unique_ids, read_rows
 from evalsuite.errors import SuiteError, choose
 from evalsuite.model import Model
@@ -33,6 +33,7 @@ class Suite(ABC):
     generated: ClassVar[bool] = False  # its samples are drawn from --seed
     k: ClassVar[int] = 1024
     bins: ClassVar[Sequence[str]] = ()  # where lengths have names
+    template_note = ""  # something unexpected that `read` did to the user's template
 
     def __init__(self, options: Options) -> None:
         """Checks the options. No file is read yet."""
@@ -82,6 +83,10 @@ class Suite(ABC):
 
     def read(self) -> None:  # noqa: B027
         """Reads and checks the data, so that a bad file is reported before a model is loaded."""
+
+    def has_read(self, file: File) -> bool:
+        """Of a file in a folder of --data. A run keeps a copy of those that it read, and of no others."""
+        return True
 
     @abstractmethod
     def build(self, model: Model) -> Workload: ...
@@ -142,6 +147,11 @@ class Suite(ABC):
 class Benchmark(Suite):
     """A suite with files of its own to download, and a format in which its authors save predictions."""
 
+    _found_files: Collection[str] | None = None  # if each task has one
+
+    def has_read(self, file: File) -> bool:
+        return suffix(file) in ROW_SUFFIXES if self._found_files is None else str(file) in self._found_files
+
     @abstractmethod
     def download(self) -> dict[str, File]:
         """The chosen tasks' files, from the cache or the hub."""
@@ -168,6 +178,7 @@ class Benchmark(Suite):
             raise SuiteError(f"{where} holds no {self.name} file, such as {example}.jsonl")
         if self.options.tasks and (missing := [task for task in self.tasks if task not in found]):
             raise SuiteError(f"{where} has no file for {', '.join(missing)}")
+        self._found_files = {str(found[task]) for task in self.tasks if task in found}
         return {task: found[task] for task in self.tasks if task in found}
 
     def prediction_rows(

@@ -91,6 +91,9 @@ class Built(Suite):
         if not self._prompts:
             raise SuiteError("--mode likelihood needs a task that asks for a class, and none does")
 
+    def has_read(self, file: File) -> bool:
+        return suffix(file) in ROW_SUFFIXES
+
     def build(self, model: Model) -> Workload:
         prompter = Prompter(model, self.options)
 

@@ -75,6 +75,9 @@ class Ruler(Benchmark):
                     "The source for %s has %d questions, so later samples repeat them.", name, len(queries)
                 )
 
+    def has_read(self, file: File) -> bool:
+        return task_of(file) in self.tasks if self._from_files else True
+
     def _read_generated(self, files: Sequence[File]) -> list[Prompt]:
         if self.options.prompts:
             raise SuiteError(
