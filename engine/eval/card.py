@@ -32,9 +32,9 @@ class _Card(Backend):
     fuses_operations = gathers_pages = True
 
 
-def plan_for_card(sweep: Sweep) -> None:
-    flags = sweep.flags
-    rows = [row for spec in sweep.models for row in _rows(spec, sweep.suites_of(spec), flags.card)]
+def plan_for_card(sweep: Sweep, card: int) -> None:
+    settings = sweep.settings
+    rows = [row for spec in sweep.models for row in _rows(spec, sweep.suites_of(spec), card)]
     table = Table("model", "dtype", "method", "work", box=box.SIMPLE_HEAD, pad_edge=False)
     for name in ("tokens", "weights", "cache and work", "fits", "smallest --tp"):
         table.add_column(name, justify="right")
@@ -46,17 +46,17 @@ def plan_for_card(sweep: Sweep) -> None:
             ("yes, layer by layer" if row["by_layer"] else "yes") if row["fits"] else "no",
             str(row["smallest_tp"] or "none"),
         )
-    out = console(sys.stderr if flags.json else sys.stdout)
+    out = console(sys.stderr if settings.json else sys.stdout)
     out.print(table)
     out.print(
-        f"Estimates for one request on each card of {gibibytes(flags.card)}, at --tp {flags.tp or 1}. "
+        f"Estimates for one request on each card of {gibibytes(card)}, at --tp {settings.tp or 1}. "
         f"A run uses up to {USABLE_SHARE:.0%} of a card."
     )
     for model, quantization in {row["model"]: row["quantization"] for row in rows}.items():
         if quantization:
             out.print(f"{model} is {quantization}. Its weights are counted as they run, dequantised.")
-    if flags.json:
-        print(json.dumps({"card_bytes": flags.card, "plan": rows}, indent=1))
+    if settings.json:
+        print(json.dumps({"card_bytes": card, "plan": rows}, indent=1))
 
 
 def _rows(spec: ModelSpec, suites: Sequence[Suite], card: int) -> Iterator[dict[str, Any]]:

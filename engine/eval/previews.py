@@ -79,18 +79,18 @@ def dry_run(sweep: Sweep) -> None:
             notes.append("Sparse attention is given the time of dense, since only a run shows its density.")
         for run in suite_runs(sweep):
             for suite in filter(spec.runs, run.contexts):
-                part = ModelRun(model, suite, run.folder, sweep.flags.shard, preview=True)
+                part = ModelRun(model, suite, run.folder, sweep.settings.shard, preview=True)
                 part.check_folder()
                 rows += [{"suite": suite.name} | row for row in _rows(part, core)]
     total = {key: sum(row[key] for row in rows) for key in (*_COUNTS, "least_seconds", "most_seconds")}
-    out = console(sys.stderr if sweep.flags.json else sys.stdout)
+    out = console(sys.stderr if sweep.settings.json else sys.stdout)
     out.print(_table(rows, total), *notes, sep="\n")
     out.print(
         "Tokens and time are of the missing samples, and the cache is that of the longest. The time is a "
         "rough estimate for one process on this device, from outputs of one token to outputs that fill their "
-        "budgets." + " --settle may stop well short of these figures." * bool(sweep.flags.settle)
+        "budgets." + " --settle may stop well short of these figures." * bool(sweep.settings.settle)
     )
-    if sweep.flags.json:
+    if sweep.settings.json:
         print(json.dumps({"dry_run": rows, "total": total}, indent=1))
 
 

@@ -49,18 +49,20 @@ def suite_runs(sweep: Sweep) -> list[SuiteRun]:
 
 
 def evaluate(sweep: Sweep) -> int:
-    flags = sweep.flags
+    settings = sweep.settings
     status = console(sys.stderr)
     runs = suite_runs(sweep)
-    kept = f"The finished samples are in {flags.out}: run the same command to go on."
-    how_to_go_on = kept if flags.out else "Nothing was kept. With --out DIR, the same command resumes a run."
+    kept = f"The finished samples are in {settings.out}: run the same command to go on."
+    how_to_go_on = (
+        kept if settings.out else "Nothing was kept. With --out DIR, the same command resumes a run."
+    )
     try:
-        with connected(flags.ray_address, flags.workers) if flags.workers else Team.lasting():
+        with connected(settings.ray_address, settings.workers) if settings.workers else Team.lasting():
             _run_all(sweep, runs, status)
     except (InputError, NumericalError, SuiteError):
         if any(run.records for run in runs):
             status.print("The run failed. This much had finished:")
-            _report(runs, flags.json)
+            _report(runs, settings.json)
         raise
     except ProcessLost as error:
         status.print(f"error: {error}. {how_to_go_on}", soft_wrap=True)
@@ -69,14 +71,17 @@ def evaluate(sweep: Sweep) -> int:
         stop.add_note(how_to_go_on)
         raise
     records = [record for run in runs for record in run.records if record.has_run]
+    outputs = (
+        each.pred or "" for run in runs if not run.contexts[0].options.thinking for each in run.records
+    )
     marks = (THINK_TAGS.start, THINK_TAGS.end)
-    if not flags.thinking and any(mark in (record.pred or "") for record in records for mark in marks):
+    if any(mark in output for output in outputs for mark in marks):
         log.warning("Some outputs hold a thought, which was scored as the answer. See --thinking.")
-    _report(runs, flags.json)
-    if flags.shard:
-        status.print(f"That is this shard's part. For all of them: longscore report {flags.out}")
+    _report(runs, settings.json)
+    if settings.shard:
+        status.print(f"That is this shard's part. For all of them: longscore report {settings.out}")
     if failed := sum(bool(record.error) for record in records):
-        retry = " The same command retries them." if flags.out else ""
+        retry = " The same command retries them." if settings.out else ""
         status.print(f"error: {failed:,} of {len(records):,} samples failed.{retry}")
         return INCOMPLETE
     return 0
@@ -84,14 +89,14 @@ def evaluate(sweep: Sweep) -> int:
 
 def _run_all(sweep: Sweep, runs: Sequence[SuiteRun], status: Console) -> None:
     # A bad config or method of any model is reported before the first one runs.
-    for model in [SweepModel(spec, sweep.flags.workers) for spec in sweep.models]:
+    for model in [SweepModel(spec, sweep.settings.workers) for spec in sweep.models]:
         with model:
             _run_model(sweep, model, runs, status)
 
 
 def _run_model(sweep: Sweep, model: SweepModel, runs: Sequence[SuiteRun], status: Console) -> None:
     parts = {
-        ModelRun(model, suite, run.folder, sweep.flags.shard): run
+        ModelRun(model, suite, run.folder, sweep.settings.shard): run
         for run in runs
         for suite in run.contexts
         if model.spec.runs(suite)
@@ -100,7 +105,7 @@ def _run_model(sweep: Sweep, model: SweepModel, runs: Sequence[SuiteRun], status
         merge_settings(run.manifest, part.settings())
         part.check_folder()
     print_header(model.spec.name, list(parts), status)
-    schedules = {part: _schedule(part, sweep.flags.settle) for part in parts}
+    schedules = {part: _schedule(part, sweep.settings.settle) for part in parts}
     # All at once, so that after a kill a report knows of the parts that never began.
     for part in parts:
         part.declare([each.name for each in sweep.models if each.runs(part.suite)], schedules[part])

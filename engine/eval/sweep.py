@@ -1,30 +1,28 @@
-"""From flags and a config file to all that is to run: models with their methods, and suites."""
+"""From the settings to all that is to run: models with their methods, and suites."""
 
-import argparse
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import prod
 from typing import Any
 
 from engine.errors import InputError
-from engine.eval.config_file import ConfigFile, set_flags
-from engine.eval.flags import METHOD_PREFIX, build_parser, in_short, method_parameters
+from engine.eval.config import OF_A_PAIR, OF_A_SUITE
 from engine.eval.folders import folders_for, refuse_other_perplexity, with_rules_of
-from engine.flags import DEFAULT_MODEL, OF_A_MODEL, engine_settings, load_plugins
+from engine.eval.settings import METHOD_PREFIX, OUTPUT, Given, Settings, Table, in_short, method_parameters
+from engine.flags import DEFAULT_MODEL, OF_A_MODEL, engine_settings
 from engine.methods.spec import Chain, split_values
 from evalsuite.errors import choose
 from evalsuite.options import Options, flag
 from evalsuite.sameness import paths_of
+from evalsuite.settings import settings_of
 from evalsuite.store import RunFolder
 from evalsuite.suites import SUITES, open_suite
 from evalsuite.suites.base import Suite
-from evalsuite.terminal import Parser
 
 log = logging.getLogger(__name__)
 
-_OF_A_SUITE = {option.name for option in fields(Options)} | {"contexts"}
 _MOST_METHODS = 3_000  # of one model
 _MOST_COMBINATIONS = 100_000  # of model, adapter, method, suite and context
 
@@ -38,6 +36,7 @@ class ModelSpec:
     methods: list[str]
     only_suites: list[str] | None = None
     named: bool = False  # by the user, and not after its path
+    given: Table = field(default_factory=dict)  # the settings that it was made from
 
     def runs(self, suite: Suite) -> bool:
         return self.only_suites is None or suite.name in self.only_suites
@@ -48,39 +47,30 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class Sweep:
-    flags: argparse.Namespace
+    settings: Settings
     models: list[ModelSpec]
     suites: list[list[Suite]]  # each once for every context
     folders: Sequence[RunFolder | None]  # one for each suite
+    config: dict[str, Any]  # the same sweep, as keys of a config file. See `config_text`
 
     def suites_of(self, spec: ModelSpec) -> list[Suite]:
         return [suite for contexts in self.suites for suite in contexts if spec.runs(suite)]
 
 
-def read_flags(arguments: Sequence[str] | None, prog: str) -> tuple[argparse.Namespace, ConfigFile, Parser]:
-    early = Parser(add_help=False)
-    early.add_argument("--config")
-    config = ConfigFile(early.parse_known_args(arguments)[0].config)
-    load_plugins(arguments, config.plugins)
-    parser = build_parser(prog)
-    flags = parser.parse_args(arguments)
-    flags.typed = set_flags(flags)
-    vars(flags).update(config.given(parser, config.values, "") | flags.typed)
-    return flags, config, parser
-
-
-def plan_sweep(flags: argparse.Namespace, config: ConfigFile, parser: Parser) -> Sweep:
-    suites = _suites(flags, config, parser)
-    models = _models(flags, config, parser, sum(map(len, suites)))
+def plan_sweep(settings: Settings) -> Sweep:
+    tables = _suite_tables(settings)
+    suites = [_opened(name, table, bool(settings.show_prompt)) for name, table in tables.items()]
+    models = _models(settings, sum(map(len, suites)))
     absent = {name for each in models for name in each.only_suites or ()} - {each[0].name for each in suites}
     # --suite may pick a part of the file's.
-    if absent and "suite" not in flags.typed:
+    chosen = settings.given.get("suite")
+    if absent and (not chosen or chosen.file or any(_is_typed_with(absent, pair) for pair in settings.pairs)):
         raise InputError(f"a pair names the suite {min(absent)}; list it under suite too, or give it a table")
     models = [spec for spec in models if any(spec.runs(each[0]) for each in suites)]
     if not models:
         raise InputError("no pair runs any of the suites of this run")
     suites = [each for each in suites if any(spec.runs(each[0]) for spec in models)]
-    folders = folders_for(flags.out, [each[0].name for each in suites])
+    folders = folders_for(settings.out, [each[0].name for each in suites])
     suites = [[with_rules_of(f, suite) for suite in each] for each, f in zip(suites, folders, strict=True)]
     for contexts, folder in zip(suites, folders, strict=True):
         # Of all the models, so that they are given the same samples.
@@ -89,9 +79,37 @@ def plan_sweep(flags: argparse.Namespace, config: ConfigFile, parser: Parser) ->
             for suite in contexts:
                 suite.expect_compression(method)
         refuse_other_perplexity(folder, contexts[0])
-        if flags.settle:
+        if settings.settle:
             _check_settling(contexts, [spec for spec in models if spec.runs(contexts[0])])
-    return Sweep(flags, models, suites, folders)
+    tables = {each[0].name: tables[each[0].name] for each in suites}
+    return Sweep(settings, models, suites, folders, _as_config(settings, models, tables))
+
+
+def _is_typed_with(suites: set[str], pair: Table) -> bool:
+    """Whether a pair that is not from a file names one of these."""
+    return "suite" in pair and not pair["suite"].file and bool(suites & set(suite_names(pair["suite"].value)))
+
+
+def _as_config(
+    settings: Settings, models: Sequence[ModelSpec], suites: Mapping[str, Table]
+) -> dict[str, Any]:
+    """Each model is a pair with its methods spelled out, and each suite has a table."""
+
+    def written(table: Table, names: Iterable[str]) -> dict[str, Any]:
+        return {
+            name: table[name].written for name in names if name in table and table[name].value is not None
+        }
+
+    pairs = []
+    for spec in models:
+        pair = {"name": spec.name if spec.named else None}
+        pair |= {key: spec.settings[key] for key in ("model", "adapter")} | {"scaling": spec.methods}
+        pair |= {"suite": spec.only_suites and [name for name in spec.only_suites if name in suites]}
+        pairs.append({key: value for key, value in pair.items() if value} | written(spec.given, OF_A_MODEL))
+    # One job's shard, and what it prints, are not part of the sweep.
+    common = [each.name for each in settings_of(Settings) if each.group != OUTPUT and each.name != "shard"]
+    config = written(settings.given, (name for name in common if name not in OF_A_PAIR))
+    return config | {"suite": {name: written(table, table) for name, table in suites.items()}, "pair": pairs}
 
 
 def _check_settling(contexts: Sequence[Suite], models: Sequence[ModelSpec]) -> None:
@@ -107,40 +125,33 @@ def _check_settling(contexts: Sequence[Suite], models: Sequence[ModelSpec]) -> N
         )
 
 
-def _models(flags: argparse.Namespace, config: ConfigFile, parser: Parser, suites: int) -> list[ModelSpec]:
-    parameters = {METHOD_PREFIX + key for key in method_parameters()}
-    pairs: list[dict[str, Any]] = [{"model": [model], "scaling": specs} for model, *specs in flags.pair or ()]
-    for number, table in enumerate(config.pairs, 1):
-        rest = {key: value for key, value in table.items() if key != "name"}
-        allowed = {"model", "adapter", "scaling", "suite", *OF_A_MODEL, *parameters}
-        pairs.append(config.given(parser, rest, f", pair {number}", allowed) | {"name": table.get("name")})
+def _models(settings: Settings, suites: int) -> list[ModelSpec]:
+    pairs = list(settings.pairs)
     if any(not pair.get("scaling") for pair in pairs):
         raise InputError("a pair needs a model and at least one method; the baseline is 'native'")
     # Beside pairs, --model alone only says which model they stand on.
     on_default = any("model" not in pair for pair in pairs)
-    if not pairs or flags.scaling or (flags.model and not on_default):
-        if pairs and not (flags.model or on_default):
+    if not pairs or settings.scaling or (settings.model and not on_default):
+        if pairs and not (settings.model or on_default):
             raise InputError(
                 "beside pairs, --scaling needs a --model of its own; or add its methods to a pair"
             )
         pairs.insert(0, {})
-    # A typed flag overrides each pair's key. These three do not: they add a pair, or choose the suites.
-    typed = {key: value for key, value in flags.typed.items() if key not in ("model", "scaling", "suite")}
-    grids = [argparse.Namespace(**(vars(flags) | pair | typed)) for pair in pairs]
+    grids = [Settings.of(settings.given | pair) for pair in pairs]
     chains = [[Chain.parse(spec) for spec in grid.scaling or ["native"]] for grid in grids]
     _check_size(grids, chains, suites)
     models: dict[str, ModelSpec] = {}
     first_names: dict[str, str] = {}
     for pair, grid, methods in zip(pairs, grids, _methods(grids, chains), strict=True):
-        only = suite_names(pair["suite"]) if "suite" in pair else None
-        given_name = pair.get("name")
+        only = suite_names(pair["suite"].value) if "suite" in pair else None
+        given_name = pair["name"].value if "name" in pair else None
         for model, adapter in product(grid.model or [DEFAULT_MODEL], grid.adapter or [None]):
             name = str(given_name or "+".join(filter(None, (model, adapter))))
-            settings = {"model": model, "adapter": adapter} | engine_settings(grid)
-            way = _resolved(settings), only
+            keywords = {"model": model, "adapter": adapter} | engine_settings(grid)
+            way = _resolved(keywords), only
             if not given_name:
                 name = first_names.setdefault(repr(way), name)
-            known = models.setdefault(name, ModelSpec(name, settings, [], only, bool(given_name)))
+            known = models.setdefault(name, ModelSpec(name, keywords, [], only, bool(given_name), grid.given))
             if (_resolved(known.settings), known.only_suites) != way:
                 raise InputError(
                     f"two pairs load or run {name} in different ways; give each a name of its own"
@@ -156,7 +167,7 @@ def _resolved(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, **folders}
 
 
-def _check_size(grids: Sequence[argparse.Namespace], chains: Sequence[Sequence[Chain]], suites: int) -> None:
+def _check_size(grids: Sequence[Settings], chains: Sequence[Sequence[Chain]], suites: int) -> None:
     """By counting alone: a few flags can make more combinations than memory holds."""
     total = 0
     for grid, listed in zip(grids, chains, strict=True):
@@ -179,17 +190,16 @@ def _check_methods(count: int) -> None:
         )
 
 
-def _values(grid: argparse.Namespace, key: str) -> list[str]:
+def _values(grid: Settings, key: str) -> list[str]:
     """Those that a parameter's flag gives."""
-    parts = getattr(grid, METHOD_PREFIX + key, None) or ()
+    parts = given.value if (given := grid.given.get(METHOD_PREFIX + key)) else ()
     return list(dict.fromkeys(value for part in parts for value in split_values(part)))
 
 
-def _methods(grids: Sequence[argparse.Namespace], chains: list[list[Chain]]) -> list[list[str]]:
+def _methods(grids: Sequence[Settings], chains: list[list[Chain]]) -> list[list[str]]:
     """For each grid its specs, once for each combination of the values that flags give to parameters."""
     for key, owners in method_parameters().items():
-        if not hasattr(grids[0], METHOD_PREFIX + key):
-            _refuse_clash(key, grids, chains)
+        _refuse_clash(key, grids, chains)
         given = {index: values for index, grid in enumerate(grids) if (values := _values(grid, key))}
         concerned = [chain for index in given for chain in chains[index]]
         if given and not any(chain.leaves_open(key) for chain in concerned):
@@ -208,11 +218,11 @@ def _methods(grids: Sequence[argparse.Namespace], chains: list[list[Chain]]) -> 
     return [list(dict.fromkeys(map(str, listed))) for listed in chains]
 
 
-def _refuse_clash(key: str, grids: Sequence[argparse.Namespace], chains: Sequence[Sequence[Chain]]) -> None:
+def _refuse_clash(key: str, grids: Sequence[Settings], chains: Sequence[Sequence[Chain]]) -> None:
     """A plug-in's parameter has the name of one of our flags, which does not set it."""
     for grid, listed in zip(grids, chains, strict=True):
         for chain in listed:
-            if chain.leaves_open(key) and getattr(grid, key, None) is not None:
+            if chain.leaves_open(key) and key in grid.given:
                 raise InputError(
                     f"{flag(key)} is not the {key} of {chain}; set that in its spec, as {key}=..."
                 )
@@ -227,50 +237,46 @@ def suite_names(parts: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(choose("suite", name, SUITES) for part in parts for name in part.split(",")))
 
 
-def _suites(flags: argparse.Namespace, config: ConfigFile, parser: Parser) -> list[list[Suite]]:
-    names = suite_names(flags.suite or ["quick"])
-    tables = {
-        choose("suite", name, SUITES): config.given(parser, table, f", suite {name}", _OF_A_SUITE)
-        for name, table in config.suites.items()
-    }
-    common = {key: value for key, value in set_flags(flags).items() if key in _OF_A_SUITE}
-    if flags.seed and not flags.settle and not any(SUITES[name].generated for name in names):
+def _suite_tables(settings: Settings) -> dict[str, Table]:
+    """All the options of each suite that is to run."""
+    names = suite_names(settings.suite or ["quick"])
+    common = {key: given for key, given in settings.given.items() if key in OF_A_SUITE}
+    has_seed = "seed" in common and common["seed"].value
+    if has_seed and not settings.settle and not any(SUITES[name].generated for name in names):
         log.warning("--seed has no effect on %s: --limit takes the first samples.", " or ".join(names))
-    suites = []
-    for name in names:
-        values = _taken_by(name, names, common) if len(names) > 1 else common
-        values = (
-            values
-            | tables.get(name, {})
-            | {key: value for key, value in values.items() if key in flags.typed}
-        )
-        options = Options.from_flags(argparse.Namespace(**values))
-        options = replace(options, limit=options.limit or 1) if flags.show_prompt else options
-        opened = [
-            open_suite(name, replace(options, context=spec)) for spec in values.get("contexts") or [None]
-        ]
-        suites.append(list({suite.options.context: suite for suite in opened}.values()))
-    return suites
+    return {
+        name: (_taken_by(name, names, common) if len(names) > 1 else common) | settings.suites.get(name, {})
+        for name in names
+    }
 
 
-def _taken_by(name: str, names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+def _opened(name: str, table: Table, first_only: bool) -> list[Suite]:
+    """The suite, once for each context."""
+    values = {key: given.value for key, given in table.items()}
+    contexts, options = values.pop("context", [None]), Options.of(values)
+    options = replace(options, limit=options.limit or 1) if first_only else options
+    opened = [open_suite(name, replace(options, context=spec)) for spec in contexts]
+    return list({suite.options.context: suite for suite in opened}.values())
+
+
+def _taken_by(name: str, names: Sequence[str], given: Table) -> Table:
     """In a run of several suites, each takes the options and the tasks that it has."""
     taken = {}
     for key, value in given.items():
-        option = "context" if key == "contexts" else key
-        takers = [each for each in names if option in SUITES[each].accepts | {"tasks", "limit", "seed"}]
+        takers = [each for each in names if key in SUITES[each].accepts | {"tasks", "limit", "seed"}]
         if key in ("data", "prompts") and len(takers) > 1:
             raise InputError(
                 f"{flag(key)} could be for {' or '.join(takers)}; set it in --config, under [suite.NAME]"
             )
         if name in takers or not takers:
             taken[key] = value
-    if "tasks" in taken:
+    if named := taken.pop("tasks", None):
         known = [task for each in names for task in SUITES[each].known_tasks]
-        tasks = ",".join(taken["tasks"]).lower().replace(",", " ").split()
+        tasks = ",".join(named.value).lower().replace(",", " ").split()
         # Built and custom tasks are named by their files, so those suites take the names that are left.
         if all(SUITES[each].known_tasks for each in names):
             tasks = [choose("task", task, known) for task in tasks]
         mine = SUITES[name].known_tasks or set(tasks) - set(known)
-        taken["tasks"] = [task for task in tasks if task in mine] or None
+        if own := [task for task in tasks if task in mine]:
+            taken["tasks"] = Given(own, own, named.file)
     return taken

@@ -7,7 +7,8 @@ import pytest
 
 from benches.synthetic import LLAMA_8B
 from engine import InputError, api
-from engine.eval.sweep import plan_sweep, read_flags
+from engine.eval.flags import read_flags
+from engine.eval.sweep import plan_sweep
 from tests.support.files import assert_refused, read_samples
 from tests.support.plugins import write_plugin
 
@@ -164,7 +165,7 @@ def test_a_model_is_described_once_for_all_its_suites(evaluate):
 
 
 def planned(*flags):
-    return plan_sweep(*read_flags([str(flag) for flag in flags], "eval"))
+    return plan_sweep(read_flags([str(flag) for flag in flags], "eval"))
 
 
 def test_typed_flags_hold_over_a_pair(tmp_path):
