@@ -9,15 +9,21 @@ _VERBS = {
     "eval": "run models under positional methods, and score them",
     "report": "compare runs: intervals, paired tests, tables and figures",
     "score": "score a run folder, or another program's predictions",
+    "show": "list a run's failures, or print a sample with its prompt",
+    "rerun": "run a folder's commands again, with the data and plug-ins that it holds",
+    "remove": "take a method out of a run folder",
     "tune": "search for the best method and parameters at a length",
     "check": "check a checkpoint against transformers, a plug-in, or the backends",
     "build": "make long tasks out of short items",
     "download": "fetch data and templates, for a node with no network",
-    "export": "write a run's predictions in the benchmark's own format",
+    "export": "write a run's predictions in the benchmark's own format, or --with-prompts",
     "export-config": "write a method into a checkpoint's config, for transformers and vLLM",
 }
 _OF_THE_ENGINE = {
     "eval": "eval.cli",
+    "show": "runs.show",
+    "rerun": "runs.rerun",
+    "remove": "runs.remove",
     "tune": "tune.cli",
     "check": "check.cli",
     "export-config": "export_config",
@@ -26,8 +32,10 @@ _OF_THE_ENGINE = {
 
 def main() -> int:
     verb, *arguments = sys.argv[1:] or ["--help"]
-    if verb in _OF_THE_ENGINE:
-        return int(import_module(f"engine.{_OF_THE_ENGINE[verb]}").main(arguments, prog=f"longscore {verb}"))
+    # Prompts are built with a model's tokenizer, which evalsuite does not have.
+    module = "runs.export" if verb == "export" and "--with-prompts" in arguments else _OF_THE_ENGINE.get(verb)
+    if module:
+        return int(import_module(f"engine.{module}").main(arguments, prog=f"longscore {verb}"))
     if verb in _VERBS:
         return int(import_module("evalsuite.cli").main([verb, *arguments], prog="longscore"))
     if verb == "--version":

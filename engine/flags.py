@@ -12,7 +12,7 @@ from evalsuite.settings import add_flags, setting, settings_of
 from evalsuite.terminal import Parser
 
 DEFAULT_MODEL = "EleutherAI/pythia-160m"
-PLUGIN_HELP = "Python files of methods"
+PLUGIN_HELP = "Python files of methods and metrics"
 MODEL, ENGINE = "model", "engine"  # headings of --help. Each pair may have its own settings of the first
 _WHOLE = 2**40  # more tokens than any step holds
 

@@ -96,7 +96,9 @@ class Chat:
             )
         user = {"role": "user", "content": "?"}
         try:
-            one, other = (self._tokenizer.encode_turns([{"role": "system", "content": s}, user]) for s in "ab")
+            one, other = (
+                self._tokenizer.encode_turns([{"role": "system", "content": s}, user]) for s in "ab"
+            )
         except ValueError as error:
             cause = error.__cause__ or error
             raise SuiteError(f"the chat template refuses --system ({cause}); {fix}") from error

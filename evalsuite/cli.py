@@ -11,6 +11,7 @@ from typing import Any
 from evalsuite.build.command import add_build_flags, run_build
 from evalsuite.data.files import write_atomically
 from evalsuite.errors import SuiteError
+from evalsuite.metrics.plugins import load_metrics
 from evalsuite.options import Options, add_scoring_flags, length_meanings
 from evalsuite.predictions import read_predictions
 from evalsuite.report.command import add_report_flags, run_report
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m evalsuite") -> int:
     def command() -> None:
         flags = _parser(prog).parse_args(arguments)
+        load_metrics(getattr(flags, "plugin", None) or ())
         flags.run(flags)
 
     return run_command(command)
@@ -50,11 +52,15 @@ def _parser(prog: str) -> Parser:
     add_scoring_flags(score)
 
     add_report_flags(verb("report", run_report, "compare runs: intervals, paired tests, tables and figures"))
+    for name in ("score", "report"):
+        help = "Python files of metrics, to score again with --metric"
+        verbs.choices[name].add_argument("--plugin", nargs="+", metavar="FILE", help=help)
 
     export = verb("export", _export, "write a run's predictions in the benchmark's own format")
     export.add_argument("folder", metavar="RUN")
     export.add_argument("--out", required=True, metavar="DIR", help="where the official scorer is to be run")
     export.add_argument("--suite", help="a run folder knows its own")
+    export.add_argument("--with-prompts", action="store_true", help="any suite's samples, with their prompts")
 
     add_build_flags(verb("build", run_build, "make long tasks out of short items"))
 
@@ -140,6 +146,8 @@ def _score(flags: argparse.Namespace) -> None:
 
 
 def _export(flags: argparse.Namespace) -> None:
+    if flags.with_prompts:
+        raise SuiteError("--with-prompts needs the model's tokenizer, so run it as `longscore export`")
     suite, records, _ = _read_run(flags)
     benchmark = _benchmark(suite.name, suite.options, "official format")
     files: dict[Path, bytes] = {}

@@ -1,6 +1,7 @@
 """Makes a plug-in file of a function from a notebook or a script, whose other code must not run again."""
 
 import ast
+import builtins
 import dis
 import inspect
 import os
@@ -54,9 +55,13 @@ class FunctionSource:
         text = ast.unparse(definition) if nested or not keeps_decorators else "".join(lines).rstrip()
         known = function.__globals__ | inspect.getclosurevars(function).nonlocals
         for name in _global_names(compile(text, "<source>", "exec", dont_inherit=True)):
-            if name in known and name not in seen:
-                seen.add(name)
+            if name in seen:
+                continue
+            seen.add(name)
+            if name in known:
                 self._add_value(name, known[name], function.__module__, registered, seen)
+            elif not hasattr(builtins, name):
+                self.missing.append(name)
         self.lines.append(f"\n\n{text}")
 
     def _add_value(

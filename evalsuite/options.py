@@ -3,12 +3,12 @@
 import argparse
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
-from evalsuite.errors import SuiteError
+from evalsuite.errors import SuiteError, choose
 from evalsuite.settings import add_flags, setting, settings_of
 from evalsuite.settings import flag as flag
 
@@ -35,6 +35,14 @@ def length_meanings(text: str) -> set[int | str]:
     with suppress(SuiteError):
         return {parse_length(text, 1024), parse_length(text, 1000)}
     return {text.lower()}
+
+
+def parse_fields(parts: Sequence[str], known: Collection[str]) -> dict[str, str]:
+    """`--fields`: the user's name for each of the `known` fields that it renames."""
+    pairs = [pair.partition("=") for part in parts for pair in part.split(",") if pair]
+    if not all(name.strip() for _, _, name in pairs):
+        raise SuiteError(f"--fields takes pairs such as {next(iter(known))}=review, not '{' '.join(parts)}'")
+    return {choose("field", field.strip(), known): name.strip() for field, _, name in pairs}
 
 
 def count(text: str) -> int:
@@ -66,7 +74,9 @@ class Options:
     data_revision: str | None = setting(DATA, "R", "another revision of the data on the hub")
     seed: int = setting(DATA, "N", "for generated tasks, and the order of --settle (default: 0)", default=0)
 
-    prompts: str | None = setting(PROMPTS, "PATH", "the authors' templates, or 'builtin'; a custom template")
+    prompts: str | None = setting(
+        PROMPTS, "PATH", "the authors' templates, or 'builtin'; a custom template, less its last newline"
+    )
     chat_format: str | None = setting(
         PROMPTS,
         "NAME",
@@ -122,6 +132,15 @@ class Options:
     answer_field: str | None = setting(
         CUSTOM, "NAME", "the field with the answers (default: answers, or answer)"
     )
+    fields: list[str] | None = setting(
+        CUSTOM, "context=NAME", "your names for the template's fields, and for answers, choices and length"
+    )
+    system: str | None = setting(CUSTOM, "TEXT", "a system message, for the checkpoint's chat template")
+    shots: int | None = setting(CUSTOM, "N", "put N solved rows before each prompt, never its own", count)
+    examples: str | None = setting(CUSTOM, "PATH", "the rows for --shots (default: those of the task)")
+    length_bins: list[str] | None = setting(
+        CUSTOM, "4k,16k", "score by length: each row counts under the shortest of these that holds it"
+    )
 
     code_sim: str | None = setting(
         SCORING, None, "edit similarity for code (default: difflib)", choices=["difflib", "levenshtein"]
@@ -138,7 +157,7 @@ class Options:
     embedder: str | None = setting(SCORING, "ID_OR_DIR", "the model that scores LongBench Pro's summaries")
     reference: str | None = setting(SCORING, "DIR", "normalise M4LE against this run's scores at 1k")
     metric: str | None = setting(
-        SCORING, "NAME", "for the custom suite: exact, contains, f1, rouge-l and others"
+        SCORING, "NAME", "for the custom suite: exact, contains, f1, rouge-l and others, or a plug-in's"
     )
 
     @classmethod

@@ -40,8 +40,10 @@ def remove_samples(folder: RunFolder, names: Names) -> int:
     for file in folder.sample_files():
         lines = read_bytes(file).splitlines(keepends=True)
         kept = [line for line in lines if _name_in(line) not in names]
-        if len(kept) < len(lines):
-            write_atomically(file, b"".join(kept)) if kept else delete(file)
+        if not kept:
+            delete(file)
+        elif len(kept) < len(lines):
+            write_atomically(file, b"".join(kept))
         removed += len(lines) - len(kept)
     return removed
 

@@ -19,9 +19,12 @@ _ALWAYS_WRITTEN = _FIELDS[: _FIELDS.index("score") + 1]
 _COLLECTIONS = [name for name, shape in _SHAPES.items() if "[" in str(shape)]
 
 
+def values_of(record: Record) -> dict[str, Any]:
+    return {name: v for name, v in vars(record).items() if v is not None or name in _ALWAYS_WRITTEN}
+
+
 def line_of(record: Record) -> str:
-    values = vars(record).items()
-    return json.dumps({name: v for name, v in values if v is not None or name in _ALWAYS_WRITTEN}) + "\n"
+    return json.dumps(values_of(record)) + "\n"
 
 
 def read_records(file: Path, newest: bool) -> Iterator[Record]:

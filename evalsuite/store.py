@@ -117,7 +117,9 @@ class RunFolder:
         for other in others:
             if found := conflicts(other, {**settings, "models": models}):
                 edited = [each.partition(" was ")[0] for each in found if "(source " in each]
-                redo = f", or first run: longscore remove {shlex.join([str(self.path), '--scaling', *edited])}"
+                redo = (
+                    f", or first run: longscore remove {shlex.join([str(self.path), '--scaling', *edited])}"
+                )
                 raise SuiteError(
                     f"{self.path} holds a run with other settings: {'; '.join(found)}. Name another --out"
                     + redo * (len(edited) == len(found))

@@ -23,6 +23,7 @@ LAYERS = [
     "evalsuite",
     "engine.flags",
     "engine.eval",
+    "engine.runs",
     "engine.check",
     "engine.tune",
 ]

@@ -3,6 +3,7 @@
 import sys
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from engine.errors import InputError, NumericalError
 from engine.eval.flags import read_flags
@@ -49,7 +50,7 @@ def _command(arguments: Sequence[str], prog: str) -> int:
     from engine.eval import previews, run
 
     if not (settings.show_prompt or settings.dry_run):
-        return run.evaluate(sweep)
+        return run.evaluate(replace(sweep, command=[*prog.split(), *arguments]))
     (previews.show_prompts if settings.show_prompt else previews.dry_run)(sweep)
     return 0
 

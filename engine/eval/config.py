@@ -51,15 +51,7 @@ class Config:
 
     @classmethod
     def from_file(cls, path: str | None) -> Self:
-        text = read_text(Path(path).expanduser()) if path else ""
-        try:
-            values = tomllib.loads(text)
-        except ValueError as error:  # not only TOMLDecodeError: int() refuses thousands of digits
-            raise InputError(f"{path} is not TOML: {error}") from error
-        except RecursionError as error:
-            raise too_deep(str(path)) from error
-        check_nesting(values, str(path))
-        return cls(values, path)
+        return cls(read_toml(path) if path else {}, path)
 
     def load_plugins(self) -> None:
         """Before the other settings are read, since a method's parameters are among them."""
@@ -118,7 +110,7 @@ class Config:
                 continue
             setting = by_key[key]
             if setting.many and setting.name in table:  # under both of its names
-                written = _listed(table[setting.name].written) + _listed(written)
+                written = listed(table[setting.name].written) + listed(written)
             try:
                 value = setting.read(written)
             except argparse.ArgumentTypeError as error:
@@ -133,11 +125,23 @@ class Config:
         return InputError(f"{place}: {message}" if place else message)
 
 
+def read_toml(path: str) -> dict[str, Any]:
+    text = read_text(Path(path).expanduser())
+    try:
+        values = tomllib.loads(text)
+    except ValueError as error:  # not only TOMLDecodeError: int() refuses thousands of digits
+        raise InputError(f"{path} is not TOML: {error}") from error
+    except RecursionError as error:
+        raise too_deep(path) from error
+    check_nesting(values, path)
+    return values
+
+
 def _without(table: Table, names: Collection[str]) -> Table:
     return {name: given for name, given in table.items() if name not in names}
 
 
-def _listed(value: object) -> list[Any]:
+def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 

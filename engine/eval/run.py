@@ -12,6 +12,7 @@ from rich.console import Console
 from engine import InputError, NumericalError
 from engine.errors import ProcessLost
 from engine.eval.header import print_header
+from engine.eval.keep_command import keep_command
 from engine.eval.model_run import ModelRun
 from engine.eval.sweep import Sweep
 from engine.eval.sweep_model import SweepModel
@@ -109,6 +110,7 @@ def _run_model(sweep: Sweep, model: SweepModel, runs: Sequence[SuiteRun], status
     # All at once, so that after a kill a report knows of the parts that never began.
     for part in parts:
         part.declare([each.name for each in sweep.models if each.runs(part.suite)], schedules[part])
+        keep_command(sweep, model, part, parts[part].folder)
     for part, run in parts.items():
         part.print_resumed(status)
         if schedule := schedules[part]:

@@ -52,6 +52,7 @@ class Sweep:
     suites: list[list[Suite]]  # each once for every context
     folders: Sequence[RunFolder | None]  # one for each suite
     config: dict[str, Any]  # the same sweep, as keys of a config file. See `config_text`
+    command: Sequence[str] | None = None  # as it was typed. None for a call from Python
 
     def suites_of(self, spec: ModelSpec) -> list[Suite]:
         return [suite for contexts in self.suites for suite in contexts if spec.runs(suite)]

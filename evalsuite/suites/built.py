@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 
-from evalsuite.data.files import row_files, stem
+from evalsuite.data.files import ROW_SUFFIXES, File, row_files, stem, suffix
 from evalsuite.data.rows import Row, check_unique_ids, read_rows
 from evalsuite.errors import SuiteError, choose
 from evalsuite.metrics.bleu import corpus_bleu

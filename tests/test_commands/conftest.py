@@ -4,13 +4,14 @@ import pytest
 
 from engine.methods.plugins import SOURCES
 from engine.methods.registry import METHODS
+from evalsuite.metrics.plugins import PLUGIN_METRICS
 from tests.support.runs import write_data
 from tests.support.tiny import edited
 
 
 @pytest.fixture(autouse=True)
 def plugins_are_forgotten():
-    with mock.patch.dict(METHODS), mock.patch.dict(SOURCES):
+    with mock.patch.dict(METHODS), mock.patch.dict(SOURCES), mock.patch.dict(PLUGIN_METRICS):
         yield
 
 

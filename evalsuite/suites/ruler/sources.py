@@ -93,6 +93,7 @@ class Sources:
             self.hashes[name] = text_hash(" ".join(hashes))
             if hashes != [SHA256[name]]:
                 self.stand_ins[name] = " + ".join(file.name for file in chosen)
+        self.unread = set(map(str, unread))
         for file in unread:
             log.warning("%s is left out, as none of these tasks and lengths needs it.", file)
 

@@ -76,7 +76,7 @@ class Ruler(Benchmark):
                 )
 
     def has_read(self, file: File) -> bool:
-        return task_of(file) in self.tasks if self._from_files else True
+        return task_of(file) in self.tasks if self._from_files else str(file) not in self._sources.unread
 
     def _read_generated(self, files: Sequence[File]) -> list[Prompt]:
         if self.options.prompts:
