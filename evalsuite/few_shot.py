@@ -19,8 +19,8 @@ def with_examples(prompt: Prompt, examples: Iterable[Prompt], shots: int) -> Pro
     chosen = list(islice((each for each in examples if not _gives_away(each, prompt)), shots))
     if len(chosen) < shots:
         raise SuiteError(
-            f"--shots {shots}: {prompt.record.task} sample {prompt.record.id} has only {len(chosen)} examples "
-            "with another context and question than its own. Ask for fewer, or give more in --examples"
+            f"--shots {shots}: {prompt.record.task} sample {prompt.record.id} has only {len(chosen)} "
+            "examples with another context than its own. Ask for fewer, or give more in --examples"
         )
     return replace(prompt, around=("".join(map(worked, chosen)) + prompt.around[0], *prompt.around[1:]))
 

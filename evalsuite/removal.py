@@ -95,8 +95,8 @@ def _rewrite_declaration(folder: RunFolder, file: Path, names: Names, emptied: C
             rows = [row for row in json.loads(read_text(stops)) if row[0] not in own]
             write_atomically(stops.with_name(target.name), json.dumps(rows).encode())
         write_atomically(target, content)
+    delete(stops)  # first, or they might outlast it, and pass for those of the same command later
     delete(file)
-    delete(stops)
 
 
 def delete(file: Path) -> None:

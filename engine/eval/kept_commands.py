@@ -5,6 +5,7 @@ Each command has files of its own, so shards need no lock. See docs/formats.md.
 
 import platform
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -63,7 +64,8 @@ def with_paths(table: Mapping[str, Any], change: Callable[[str, str], str]) -> d
 def versions() -> dict[str, str]:
     found = {"longscore": __version__, "python": platform.python_version()}
     for name in _LIBRARIES:
-        found |= {name: each.version for each in metadata.distributions(name=name)}
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
     plugins = (entry.dist for entry in metadata.entry_points(group=ENTRY_POINTS))
     return found | {each.name: each.version for each in plugins if each}
 

@@ -134,8 +134,8 @@ def _compare(old: StoredRun, new: StoredRun, methods: Sequence[str] | None) -> N
     }
     pairs = [(record, after[name]) for name, record in before.items() if name in after]
     same = sum(_agree(*pair) for pair in pairs)
-    line = f"Of the {len(before):,} samples in {old.path}, {len(pairs):,} ran again, and {same:,} had the same result."
-    console(sys.stderr).print(line, soft_wrap=True)
+    found = f"{len(pairs):,} ran again, and {same:,} had the same result"
+    console(sys.stderr).print(f"Of the {len(before):,} samples in {old.path}, {found}.", soft_wrap=True)
     if count := sum(one.key != other.key for one, other in pairs):
         log.warning("%s: %d samples had another prompt or answer this time.", old.path, count)
     if count := sum(one.checkpoint not in (None, other.checkpoint) for one, other in pairs):

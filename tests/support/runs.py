@@ -1,6 +1,7 @@
 """Small runs on rows with ids, and their folders in the form that release 1 wrote."""
 
 import json
+import shutil
 from contextlib import contextmanager
 from unittest import mock
 
@@ -31,6 +32,8 @@ def as_release_1(folder):
 
     with mock.patch.object(Checkpoint, "fingerprint", property(lambda self: self.sampled_fingerprint)):
         yield
+    shutil.rmtree(folder / "commands")
+    shutil.rmtree(folder / "inputs", ignore_errors=True)
     edit_json(folder / "manifest.json", lambda values: (strip(values), values.update(format_version=1)))
     for file in folder.glob("declared/*"):
         edit_json(file, lambda values: (strip(values["settings"]), values.pop("format_version")))

@@ -240,6 +240,16 @@ def test_stray_quotes_beside_a_real_cell_of_two_lines_get_a_warning(score):
     assert "up to 171" in score("qasper.tsv", with_stray_quotes("\t") + '"a\ncat"\tcat\n').err
 
 
+def test_stray_quotes_beside_a_real_cell_get_a_warning_with_commas_too(score):
+    assert "up to 171" in score("qasper.csv", with_stray_quotes(",") + '"a\ncat",cat\n').err
+
+
+def test_prose_with_a_comma_in_each_line_is_no_stray_quote(tmp_path, caplog):
+    texts = ["Roses are red\nviolets, blue", "one\ntwo\nthree\nfour"]
+    pd.DataFrame({"id": [1, 2], "answers": texts}).to_csv(tmp_path / "a.csv", index=False)
+    assert (answers_in(tmp_path / "a.csv"), caplog.text) == ([[text] for text in texts], "")
+
+
 def test_code_that_is_indented_by_tabs_is_one_cell(tmp_path, caplog):
     code = "def f():\n\tx = 1\n\treturn x"
     pd.DataFrame({"id": [1], "answers": [code]}).to_csv(tmp_path / "a.tsv", sep="\t", index=False)
