@@ -60,7 +60,7 @@ def metric(function: _Function) -> _Function:
         raise SuiteError(f"the metric {name} must take the arguments (output, answers)") from None
     # A module may define its metric again, as a notebook does.
     old = PLUGIN_METRICS.get(name)
-    if name in METRICS or (old and old.function.__module__ != function.__module__):
+    if name in METRICS or (old and _home(old.function) != _home(function)):
         where = f"defined in {inspect.getfile(old.function)}" if old else "built in"
         raise SuiteError(f"the metric {name} is already {where}; give it another name")
     try:
@@ -70,6 +70,11 @@ def metric(function: _Function) -> _Function:
     PLUGIN_METRICS[name] = PluginMetric(name, function, source)
     vars(function)["is_metric"] = True  # by which the engine, which knows no metrics, accepts its file
     return function
+
+
+def _home(function: Callable[..., object]) -> str:
+    """Its file, or for a notebook its module."""
+    return str(function.__globals__.get("__file__", function.__module__))
 
 
 def load_metrics(files: Sequence[str]) -> None:

@@ -149,6 +149,7 @@ def test_no_example_has_the_samples_context(contexts, shots):
             assert whole.question == prompt.question
 
 
+@pytest.mark.slow
 def test_fields_give_other_names(custom):
     rows = read_rows(Path("boxes.jsonl"))
     write_rows(
@@ -187,10 +188,7 @@ def test_scores_by_length(custom, evalsuite):
         assert [rows["sized", length]["n"] for length in lengths] == [3, 1]
 
 
-@pytest.mark.parametrize(
-    "flags", [("--system", "Hi"), ("--shots", 1), ("--length-bins", 64), ("--fields", "length=n")], ids=str
-)
-def test_a_folder_from_before_an_option_refuses_it_even_for_a_new_task(custom, flags):
+def test_a_folder_from_before_an_option_refuses_it_even_for_a_new_task(custom):
     assert custom("--limit", 1).status == 0
     for file in (Path("run/manifest.json"), *Path("run/declared").iterdir()):
         values = json.loads(file.read_text())
@@ -199,7 +197,8 @@ def test_a_folder_from_before_an_option_refuses_it_even_for_a_new_task(custom, f
             del protocol[key]
         file.write_text(json.dumps(values))
     write_rows(Path("new.jsonl"), [row | {"n": 5} for row in read_rows(Path("boxes.jsonl"))])
-    assert_refused(custom("--data", "new.jsonl", *flags), "was null and is now")
+    for flags in (("--system", "Hi"), ("--shots", 1), ("--length-bins", 64), ("--fields", "length=n")):
+        assert_refused(custom("--data", "new.jsonl", *flags), "was null and is now")
 
 
 def test_the_dropped_newline_is_named_where_it_matters(custom):

@@ -108,7 +108,7 @@ def test_a_copy_runs_again_with_nothing_beside_it(custom, longscore, handed_over
     moved = handed_over()
     for verb, *more in (
         ("score",),
-        ("report",),
+        ("report", "--common"),
         ("show", "--id", 0, *moved),
         ("remove", "--scaling", "native"),
     ):
@@ -152,6 +152,7 @@ def test_no_secret_is_kept(custom, monkeypatch):
     assert b"TOKENS = 7" in kept
 
 
+@pytest.mark.slow
 def test_only_files_that_were_read_are_kept_and_large_ones_by_their_path(run, monkeypatch):
     Path("data/credentials.json").write_text('{"password": "hunter2"}')
     assert run().status == 0
@@ -162,6 +163,7 @@ def test_only_files_that_were_read_are_kept_and_large_ones_by_their_path(run, mo
     assert tomllib.loads(config.read_text())["suite"]["longbench"]["data"] == os.path.abspath("data")
 
 
+@pytest.mark.slow
 def test_several_suites_and_models_run_again_as_they_were_shaped(custom, evaluate, longscore, checkpoint):
     """snapkv has made `quick` score last tokens, and they stay so without it."""
     flags = (
@@ -186,6 +188,7 @@ def test_several_suites_and_models_run_again_as_they_were_shaped(custom, evaluat
         assert sorted(map(str, results(f"again/{suite}"))) == sorted(map(str, results(f"run/{suite}")))
 
 
+@pytest.mark.slow
 def test_other_weights_are_named(custom, longscore, checkpoint):
     assert custom("--limit", 1).status == 0
     other = checkpoint(rms_norm_eps=0.5)
@@ -193,6 +196,7 @@ def test_other_weights_are_named(custom, longscore, checkpoint):
     assert "1 samples ran on other weights" in again.err
 
 
+@pytest.mark.slow
 def test_a_folder_of_format_1_says_what_it_needs(run, longscore):
     with as_release_1(Path("run")):
         run("--scaling", "native", "linear:factor=2")
@@ -209,6 +213,7 @@ def test_a_folder_of_format_1_says_what_it_needs(run, longscore):
     assert "3 had the same result" in longscore("rerun", "run", "--out", "again").err
 
 
+@pytest.mark.slow
 def test_an_edited_method_is_done_again(custom, longscore):
     Path("mine.py").write_text(PLUGIN)
     flags = ("--plugin", "mine.py", "--scaling", "native", "slower")

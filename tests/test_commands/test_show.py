@@ -115,7 +115,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize(
+    "suite", [name if name == "longbench" else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+)
 def test_every_suites_prompts_are_exported_as_they_ran(suite, custom, evaluate, longscore, monkeypatch):
     data, *flags = CASES[suite]
     flags += ["--data", data()] if data else []
