@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 
 from evalsuite import __version__
+from evalsuite.near_misses import closest
 
 _VERBS = {
     "eval": "run models under positional methods, and score them",
@@ -39,5 +40,5 @@ def main() -> int:
     if verb in ("-h", "--help"):
         print(usage)
         return 0
-    print(f"error: unknown verb {verb!r}\n\n{usage}", file=sys.stderr)
+    print(f"error: unknown verb {verb!r}.{closest(verb, _VERBS)}\n\n{usage}", file=sys.stderr)
     return 2

@@ -1,7 +1,8 @@
 """The errors that callers may catch."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
+
+from evalsuite.near_misses import closest
 
 
 class InputError(ValueError):
@@ -22,6 +23,4 @@ class ProcessLost(RuntimeError):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     known = list(known)
-    nearest = get_close_matches(name.lower(), known, n=1, cutoff=0.5)
-    guess = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    return InputError(f"unknown {kind} '{name}'.{guess} Choose from: {', '.join(known)}")
+    return InputError(f"unknown {kind} '{name}'.{closest(name, known)} Choose from: {', '.join(known)}")

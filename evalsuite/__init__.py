@@ -1,3 +1,18 @@
-"""Data, prompts, metrics and results. Only its commands are public. It never imports torch."""
+"""Data, prompts, metrics and results. Its commands and `load_run` are public. It never imports torch."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from evalsuite.run import load_run
+
+__all__ = ["load_run"]
 __version__ = "0.1.0"  # of all of longscore
+
+
+def __getattr__(name: str) -> object:
+    # It imports every suite, which `longscore --version` should not wait for.
+    if name == "load_run":
+        from evalsuite.run import load_run
+
+        return load_run
+    raise AttributeError(f"module 'evalsuite' has no attribute '{name}'")

@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 
 def main(arguments: Sequence[str] | None = None, prog: str = "python -m evalsuite") -> int:
     def command() -> None:
-        flags = _parser(prog).parse_args(arguments)
+        flags, unknown = _parser(prog).parse_known_args(arguments)
+        if unknown:  # by the verb's own parser, which can suggest one of its flags
+            flags.refuse(f"unrecognized arguments: {' '.join(unknown)}")
         flags.run(flags)
 
     return run_command(command)
@@ -38,7 +40,7 @@ def _parser(prog: str) -> Parser:
 
     def verb(name: str, run: object, help: str) -> argparse.ArgumentParser:
         sub = verbs.add_parser(name, help=help, description=help)
-        sub.set_defaults(run=run)
+        sub.set_defaults(run=run, refuse=sub.error)
         sub.add_argument("--tasks", nargs="+", metavar="A,B", help="only these tasks")
         return sub
 

@@ -1,17 +1,12 @@
 """The one error that bad input raises."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
+
+from evalsuite.near_misses import closest as closest
 
 
 class SuiteError(ValueError):
     """A file or an option cannot be used. The message names the cause."""
-
-
-def closest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest known name, if one is near."""
-    nearest = get_close_matches(name.lower(), list(known), n=1)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def choose(kind: str, name: str, known: Iterable[str]) -> str:

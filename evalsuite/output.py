@@ -39,15 +39,19 @@ _OF_A_DIVERGENCE: dict[str, Callable[[Result | None], str]] = {
 
 
 def print_results(
-    suite: Suite, records: Sequence[Record], manifest: Mapping[str, Any], as_json: bool
+    suite: Suite,
+    records: Sequence[Record],
+    manifest: Mapping[str, Any],
+    as_json: bool,
+    out: Console | None = None,
 ) -> dict[str, Any]:
-    """Prints the tables, to stderr if `as_json`, and returns the object for --json."""
+    """Prints the tables, by default to stderr if `as_json`, and returns the object for --json."""
     results = suite.results(records)
     by_arm = group_by(records, lambda record: record.arm)
     compressed = any(record.boundary is not None for record in records)
     for arm, outputs in by_arm.items():
         warn_of_empty_outputs(outputs, ", ".join(filter(None, [arm.model, arm.method])))
-    out = console(sys.stderr if as_json else sys.stdout)
+    out = out or console(sys.stderr if as_json else sys.stdout)
     models = manifest.get("models", {})
     for model, model_rows in group_by(results, lambda row: row.model).items():
         settings = models.get(model, {})

@@ -7,11 +7,12 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import IO, TYPE_CHECKING, Any, NoReturn
 
-from evalsuite.errors import SuiteError, closest
+from evalsuite.errors import SuiteError
+from evalsuite.near_misses import closest
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -81,41 +82,52 @@ class Parser(argparse.ArgumentParser):
             message += "." + (closest(unknown[1], self._option_string_actions) or " See --help.")
         raise SuiteError(message)
 
-    def actions_by_flag(self) -> dict[str, argparse.Action]:
-        return self._option_string_actions
-
 
 class _Warnings(logging.Handler):
     """Prints each warning once, to whatever stderr is then: a progress bar redirects it."""
 
-    def __init__(self) -> None:
+    def __init__(self, wording: Callable[[str], str], prints: bool) -> None:
         super().__init__(logging.WARNING)
+        self._wording, self._prints = wording, prints
         self._seen: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._seen:
+        message = self._wording(record.getMessage())
+        record.msg, record.args = message, ()  # for the root logger's handlers, which come after this one
+        if self._prints and message not in self._seen:
             self._seen.add(message)
             _tell(f"warning: {message}")
 
 
-def run_command(command: Callable[[], int | None], *bad_input: type[Exception]) -> int:
-    """Returns the exit status."""
-    handler = _Warnings()
+@contextmanager
+def warnings_shown(wording: Callable[[str], str], prints: bool = True) -> Iterator[None]:
+    handler = _Warnings(wording, prints)
     loggers = [logging.getLogger(name) for name in ("engine", "engine_kernels", "evalsuite")]
-    expected: tuple[type[Exception], ...] = (SuiteError, *bad_input)
     for logger in loggers:
         logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(handler)
+
+
+def run_command(
+    command: Callable[[], int | None], *bad_input: type[Exception], wording: Callable[[str], str] = str
+) -> int:
+    """Returns the exit status. `wording` may rewrite each error and warning."""
+    expected: tuple[type[Exception], ...] = (SuiteError, *bad_input)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would litter a log
     on_sigterm = signal.signal(signal.SIGTERM, _terminate)
     try:
-        with redirect_stdout(_PrintableStream(sys.stdout)):
+        with warnings_shown(wording), redirect_stdout(_PrintableStream(sys.stdout)):
             status = command()
         sys.stdout.flush()
     except expected as error:
-        _tell(f"error: {error}")
+        _tell(f"error: {wording(str(error))}")
         return BAD_INPUT
     except KeyboardInterrupt as stop:
         cause = signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT
@@ -127,12 +139,16 @@ def run_command(command: Callable[[], int | None], *bad_input: type[Exception]) 
         return 1
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
-        for logger in loggers:
-            logger.removeHandler(handler)
     return status or 0
 
 
-def console(file: IO[str]) -> "Console":
+def in_notebook() -> bool:
+    from rich.console import Console
+
+    return Console().is_jupyter
+
+
+def console(file: IO[str], plain: bool = False) -> "Console":
     """Names and outputs are never read as markup or as escapes. Only rich's own reach the terminal."""
     from rich.console import Console
     from rich.segment import Segment
@@ -150,6 +166,9 @@ def console(file: IO[str]) -> "Console":
 
     return PrintableConsole(
         file=file.stream if isinstance(file, _PrintableStream) else file,
+        # In a notebook, rich would take the file for a terminal, and make a block of HTML of each line.
+        force_terminal=False if plain or in_notebook() else None,
+        force_jupyter=False,
         markup=False,
         emoji=False,
         highlight=False,

@@ -1,1 +1,5 @@
-"""The command line that joins a suite to an engine."""
+"""Joins suites to an engine: `longscore eval`, and the same from Python. Only `evaluate` is public."""
+
+from engine.eval.api import evaluate
+
+__all__ = ["evaluate"]

@@ -125,7 +125,7 @@ class Config:
                 raise self._error(f"{flag(key) if self._as_flags else key} {error}", where) from error
             # In a file, `false` is the same as no key. A keyword may turn off what the file turns on.
             if value is not None or not self._file:
-                table[setting.name] = Given(value, written, self._file)
+                table[setting.name] = Given(value, written, self._file, key)
         return table
 
     def _error(self, message: str, where: str = "") -> InputError:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from engine.eval.config import Config
 from engine.eval.settings import Settings, known_settings
 from engine.flags import load_plugins
-from evalsuite.settings import Setting, add_flags
+from evalsuite.settings import Setting, add_flags, flag
 from evalsuite.terminal import Parser
 
 
@@ -17,7 +17,10 @@ def read_flags(arguments: Sequence[str], prog: str) -> Settings:
     load_plugins(arguments)
     known = known_settings()
     typed = vars(_parser(prog, known).parse_args(arguments))
-    values = {each.keys[0]: typed[each.name] for each in known if typed[each.name] is not None}
+    spelled = {argument.partition("=")[0] for argument in arguments}
+    values = {
+        key: typed[each.name] for each in known for key in [k for k in each.keys if flag(k) in spelled][:1]
+    }
     pairs = [{"model": model, "scaling": specs or None} for model, *specs in typed["pair"] or ()]
     return file.overridden_by(Config(values | {"pair": pairs}, as_flags=True), known)
 

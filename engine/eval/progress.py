@@ -1,5 +1,6 @@
-"""Shows how far a run is and how long is left: a bar on a terminal, occasional lines in a log."""
+"""Shows how far a run is and how long is left: a bar on a terminal or in a notebook, lines in a log."""
 
+import html
 import math
 import time
 from types import TracebackType
@@ -8,8 +9,27 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from evalsuite.terminal import in_notebook
+
+_SECONDS_BETWEEN_REDRAWS = 0.5  # in a notebook
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_TO_ESTIMATE = 5  # the first steps also plan, allocate and compile
+
+
+class _NotebookBar:
+    """One output of the cell, which is redrawn in place. Unlike rich's bar, it needs no ipywidgets."""
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self._output = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def draw(self, share: float, text: str) -> None:
+        bar = f'<progress value="{share:.3f}"></progress> {html.escape(text)}'
+        self._output.update({"text/plain": text, "text/html": bar}, raw=True)
+
+    def clear(self) -> None:
+        self._output.update({"text/plain": ""}, raw=True)
 
 
 class RunProgress:
@@ -27,6 +47,7 @@ class RunProgress:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("", total=1)
+        self._in_notebook = _NotebookBar() if in_notebook() else None
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -39,6 +60,8 @@ class RunProgress:
     ) -> None:
         if self._console.is_terminal:
             self._bar.stop()
+        if self._in_notebook:
+            self._in_notebook.clear()
         if kind is None:
             self._console.print(f"Finished {self._title} in {clock(time.monotonic() - self._started)}.")
 
@@ -58,7 +81,11 @@ class RunProgress:
         self._bar.update(self._task, completed=share, description=text)
         # Lines thin out as a run goes on, so that a day's log stays short.
         interval = max(_SECONDS_BETWEEN_LINES, (now - self._started) / 20)
-        if not self._console.is_terminal and now - self._last_line > interval:
+        if self._in_notebook:
+            if now - self._last_line > _SECONDS_BETWEEN_REDRAWS:
+                self._in_notebook.draw(share, text)
+                self._last_line = now
+        elif not self._console.is_terminal and now - self._last_line > interval:
             self._console.print(text)
             self._last_line = now
 

@@ -1,4 +1,4 @@
-"""What the command does once its flags and files are good: each model runs every suite."""
+"""What a sweep does once its settings and files are good: each model runs every suite."""
 
 import json
 import logging
@@ -32,8 +32,6 @@ if TYPE_CHECKING:  # the statistics take a while to import, and only --settle ne
 
 log = logging.getLogger(__name__)
 
-INCOMPLETE = 1  # the exit status when samples failed, or a process was lost
-
 
 @dataclass
 class SuiteRun:
@@ -48,43 +46,29 @@ def suite_runs(sweep: Sweep) -> list[SuiteRun]:
     return [SuiteRun(*each) for each in zip(sweep.suites, sweep.folders, strict=True)]
 
 
-def evaluate(sweep: Sweep) -> int:
+def run_sweep(sweep: Sweep, status: Console) -> list[SuiteRun]:
     settings = sweep.settings
-    status = console(sys.stderr)
     runs = suite_runs(sweep)
     kept = f"The finished samples are in {settings.out}: run the same command to go on."
-    how_to_go_on = (
-        kept if settings.out else "Nothing was kept. With --out DIR, the same command resumes a run."
-    )
+    how_to_go_on = kept if settings.out else "Nothing was kept. With --out, the same command resumes a run."
     try:
         with connected(settings.ray_address, settings.workers) if settings.workers else Team.lasting():
             _run_all(sweep, runs, status)
     except (InputError, NumericalError, SuiteError):
         if any(run.records for run in runs):
             status.print("The run failed. This much had finished:")
-            _report(runs, settings.json)
+            print_runs(runs, bool(settings.json))
         raise
-    except ProcessLost as error:
-        status.print(f"error: {error}. {how_to_go_on}", soft_wrap=True)
-        return INCOMPLETE
-    except KeyboardInterrupt as stop:
+    except (KeyboardInterrupt, ProcessLost) as stop:
         stop.add_note(how_to_go_on)
         raise
-    records = [record for run in runs for record in run.records if record.has_run]
     outputs = (
         each.pred or "" for run in runs if not run.contexts[0].options.thinking for each in run.records
     )
     marks = (THINK_TAGS.start, THINK_TAGS.end)
     if any(mark in output for output in outputs for mark in marks):
         log.warning("Some outputs hold a thought, which was scored as the answer. See --thinking.")
-    _report(runs, settings.json)
-    if settings.shard:
-        status.print(f"That is this shard's part. For all of them: longscore report {settings.out}")
-    if failed := sum(bool(record.error) for record in records):
-        retry = " The same command retries them." if settings.out else ""
-        status.print(f"error: {failed:,} of {len(records):,} samples failed.{retry}")
-        return INCOMPLETE
-    return 0
+    return runs
 
 
 def _run_all(sweep: Sweep, runs: Sequence[SuiteRun], status: Console) -> None:
@@ -127,18 +111,21 @@ def _schedule(part: ModelRun, margin: float | None) -> Schedule | None:
     return Schedule(part.drafts.roster, part.suite.options.seed, margin) if margin else None
 
 
+def print_verdicts(run: SuiteRun, out: Console) -> None:
+    if run.verdicts:
+        from evalsuite import settle
+
+        settle.print_verdicts(out, run.contexts[0], run.verdicts)
+
+
 def _print_run(run: SuiteRun, as_json: bool) -> dict[str, Any]:
     """Returns its object for --json."""
     found = print_results(run.contexts[0], run.records, run.manifest, as_json)
-    if run.verdicts:
-        from evalsuite.settle import print_verdicts
-
-        print_verdicts(console(sys.stderr if as_json else sys.stdout), run.contexts[0], run.verdicts)
-        found["settled"] = [verdict.as_json() for verdict in run.verdicts]
-    return found
+    print_verdicts(run, console(sys.stderr if as_json else sys.stdout))
+    return found | ({"settled": [verdict.as_json() for verdict in run.verdicts]} if run.verdicts else {})
 
 
-def _report(runs: Sequence[SuiteRun], as_json: bool) -> None:
+def print_runs(runs: Sequence[SuiteRun], as_json: bool) -> None:
     objects = [_print_run(run, as_json) for run in runs]
     if as_json:
         results = [row for each in objects for row in each.pop("results")]

@@ -43,6 +43,7 @@ class Given(NamedTuple):
     value: Any  # checked and converted
     written: Any  # before that
     file: str | None = None  # the config file that it is in
+    key: str | None = None  # which of its names it was given under
 
 
 Table: TypeAlias = dict[str, Given]  # by the setting's name

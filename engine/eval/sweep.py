@@ -102,7 +102,7 @@ def _as_config(
 
     pairs = []
     for spec in models:
-        pair = {"name": spec.name if spec.named else None}
+        pair: dict[str, Any] = {"name": spec.name if spec.named else None}
         pair |= {key: spec.settings[key] for key in ("model", "adapter")} | {"scaling": spec.methods}
         pair |= {"suite": spec.only_suites and [name for name in spec.only_suites if name in suites]}
         pairs.append({key: value for key, value in pair.items() if value} | written(spec.given, OF_A_MODEL))
@@ -117,7 +117,7 @@ def _check_settling(contexts: Sequence[Suite], models: Sequence[ModelSpec]) -> N
     if suite.name == "divergence":
         raise InputError("--settle does not apply to divergence, in which the baseline always scores 0")
     if len(contexts) > 1:
-        raise InputError("--settle compares methods under one --context; give each context a command")
+        raise InputError("--settle compares methods under one --context; run each context by itself")
     if alone := next((spec for spec in models if len(spec.methods_on(suite)) < 2), None):
         raise InputError(
             f"--settle needs a baseline and another method, and {alone.name} has only {alone.methods[0]}. "
@@ -145,7 +145,8 @@ def _models(settings: Settings, suites: int) -> list[ModelSpec]:
     for pair, grid, methods in zip(pairs, grids, _methods(grids, chains), strict=True):
         only = suite_names(pair["suite"].value) if "suite" in pair else None
         given_name = pair["name"].value if "name" in pair else None
-        for model, adapter in product(grid.model or [DEFAULT_MODEL], grid.adapter or [None]):
+        adapters: Sequence[str | None] = [*(grid.adapter or ())] or [None]
+        for model, adapter in product(grid.model or [DEFAULT_MODEL], adapters):
             name = str(given_name or "+".join(filter(None, (model, adapter))))
             keywords = {"model": model, "adapter": adapter} | engine_settings(grid)
             way = _resolved(keywords), only
@@ -243,7 +244,7 @@ def _suite_tables(settings: Settings) -> dict[str, Table]:
     common = {key: given for key, given in settings.given.items() if key in OF_A_SUITE}
     has_seed = "seed" in common and common["seed"].value
     if has_seed and not settings.settle and not any(SUITES[name].generated for name in names):
-        log.warning("--seed has no effect on %s: --limit takes the first samples.", " or ".join(names))
+        log.warning("--seed has no effect on %s, whose samples are taken in order.", " or ".join(names))
     return {
         name: (_taken_by(name, names, common) if len(names) > 1 else common) | settings.suites.get(name, {})
         for name in names
@@ -266,7 +267,8 @@ def _taken_by(name: str, names: Sequence[str], given: Table) -> Table:
         takers = [each for each in names if key in SUITES[each].accepts | {"tasks", "limit", "seed"}]
         if key in ("data", "prompts") and len(takers) > 1:
             raise InputError(
-                f"{flag(key)} could be for {' or '.join(takers)}; set it in --config, under [suite.NAME]"
+                f"{flag(key)} could be for {' or '.join(takers)}; set it in that suite's own table: "
+                "[suite.NAME] in a config file, or suite={NAME: {...}} in Python"
             )
         if name in takers or not takers:
             taken[key] = value

@@ -60,7 +60,7 @@ def _facts(method: Method) -> dict[str, str | None]:
         "auto": "; ".join(f"{key} = {p.fitted}" for key, p in parameters if p.fitted),
         "reach": reach if method.facet in (POSITIONS, PROMPT) else None,
         "paper": method.paper,
-        "plug-in": method.source_hash and f"{method.file} (source {method.source_hash})",
+        "plug-in": method.source_hash and f"{method.file} (source {method.current_hash()})",
     }
 
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -59,15 +60,24 @@ def all_methods() -> dict[str, Method]:
     return METHODS
 
 
+def reaches_other_processes(method: Method) -> bool:
+    """Whether it is built in, installed, or in a plug-in file, whose source they are sent."""
+    package = method.function.__module__.partition(".")[0]
+    return not method.source_hash or package.startswith("longscore_plugin_") or package in _load_installed()
+
+
 @functools.cache
-def _load_installed() -> None:
+def _load_installed() -> set[str]:
+    """Returns the names of their packages."""
     from importlib.metadata import entry_points
 
-    for entry in entry_points(group=ENTRY_POINTS):
+    entries = entry_points(group=ENTRY_POINTS)
+    for entry in entries:
         try:
             entry.load()
         except Exception as error:
             log.warning("The installed plug-in %s failed, and is left out: %s", entry.value, explain(error))
+    return {re.split("[.:]", entry.value)[0] for entry in entries}
 
 
 def explain(error: Exception) -> str:

@@ -14,6 +14,7 @@ from engine.errors import InputError, unknown_name
 from engine.methods.facets import POSITIONS, Facet
 from engine.methods.parameters import AUTO, Numbers, Parameter, Value, Vector, kind_of
 from engine.methods.positions.plan import Context
+from evalsuite.notebook_hash import is_from_notebook, notebook_hash
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,14 @@ class Method:
     @property
     def file(self) -> str:
         return inspect.getfile(self.function)
+
+    def current_hash(self) -> str | None:
+        """What a run folder knows a plug-in by. A notebook's variables may have changed since it was made."""
+        return (
+            notebook_hash(self.function, self.parameters)
+            if is_from_notebook(self.function)
+            else self.source_hash
+        )
 
     def parse(self, key: str, text: str) -> Value:
         if key not in self.parameters:
@@ -176,12 +185,13 @@ def register(
     name, apply = _name(function), apply or function
     source_hash = None if function.__module__.startswith("engine.methods.") else _hash(function)
     formulas = None if neutral is None else {key: str(value) for key, value in neutral.items()}
-    # A module may define its method again, as a notebook does.
+    # A module may define its method again, as a notebook does. A notebook's may also move to a file.
     if (old := METHODS.get(name)) and old.function.__module__ != function.__module__:
-        if old.source_hash or name in _RESERVED_NAMES:
+        if (old.source_hash or name in _RESERVED_NAMES) and not is_from_notebook(old.function):
             where = f"defined in {old.file}" if old.source_hash else "built in"
             raise InputError(f"the method {name} is already {where}; give it another name")
-        log.warning("The plug-in's %s takes the place of the built-in method of that name.", name)
+        whose = "earlier" if old.source_hash else "built-in"
+        log.warning("The plug-in's %s takes the place of the %s method of that name.", name, whose)
     METHODS[name] = Method(
         name, function, apply, parameters, paper, reach, formulas, source_hash, facet, is_baseline, strips
     )
@@ -212,7 +222,7 @@ def keyword_parameters(
 
 
 def _hash(function: Callable[..., Any]) -> str:
-    """Of the whole file or notebook cell, since a method may call the helpers beside it."""
+    """Of the whole file, since a method may call the helpers beside it."""
     try:
         source = "".join(inspect.findsource(function)[0])
     except OSError:  # typed at the prompt

@@ -152,7 +152,7 @@ class Chain:
             if self.sees_question and link.method.facet in (SELECTION, EVICTION):
                 link = link.updated({"question": "seen"})
             vectors = {key: value.summary for key, value in link.settings if isinstance(value, Numbers)}
-            source = link.method.source_hash
+            source = link.method.current_hash()
             parts.append(str(link.updated(vectors)) + (f" (source {source})" if source else ""))
         return "+".join(parts)
 

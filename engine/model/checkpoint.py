@@ -52,7 +52,7 @@ class Checkpoint:
             raise InputError(f"{self.name} has no config.json, so it is not a Hugging Face checkpoint")
         self._raw_config = read_json(path)
         if rope_ratio and "rope_ratio" not in self._raw_config:
-            raise InputError(f"--rope-ratio applies to a config with a rope_ratio, and {self.name} has none")
+            raise InputError(f"the config of {self.name} has no rope_ratio, so there is none to apply")
         self._raw_config |= {ROPE_RATIO_SCALES: rope_ratio} if rope_ratio else {}
         try:
             self.quantization = read_quantization(self._raw_config)

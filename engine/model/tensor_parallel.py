@@ -41,7 +41,7 @@ class TensorParallel:
     def _heads(self, count: int, name: str) -> list[int]:
         if count % self.size:
             fitting = ", ".join(map(str, divisors(count)))
-            raise InputError(f"--tp {self.size} cannot divide the model's {count} {name}; {fitting} can")
+            raise InputError(f"{self.size} ranks cannot divide the model's {count} {name}; {fitting} can")
         return list(range(count)[self.shard(count)])
 
     def all_reduce(self, part: Tensor) -> Tensor:

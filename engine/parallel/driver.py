@@ -25,7 +25,7 @@ class Driver(Executor):
     def __post_init__(self) -> None:
         ranks, device, gpus = self.tp.size, self.backend.device, torch.cuda.device_count()
         if device.type == "cuda" and not torchrun_place() and device.index + ranks > gpus:
-            raise InputError(f"--tp {ranks} needs as many GPUs from {device} on; PyTorch sees {gpus}")
+            raise InputError(f"{ranks} ranks need as many GPUs from {device} on; PyTorch sees {gpus}")
 
     def load(self) -> Decoder:
         """Also has the workers load, if they hold another engine's model or none."""

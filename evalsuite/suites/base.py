@@ -44,9 +44,9 @@ class Suite(ABC):
             mode=None if options.mode == "direct" else options.mode,
         )
         if unused := sorted(options.given() - self.accepts - {"tasks", "limit", "seed", "mode"}):
-            raise SuiteError(f"{flag(unused[0])} does not apply to --suite {self.name}")
+            raise SuiteError(f"{flag(unused[0])} does not apply to the suite {self.name}")
         if options.mode and options.mode not in self.modes:
-            raise SuiteError(f"--mode {options.mode} does not apply to --suite {self.name}")
+            raise SuiteError(f"--mode {options.mode} does not apply to the suite {self.name}")
         if options.mode == "likelihood" and (generative := sorted(options.given() & _GENERATION_OPTIONS)):
             raise SuiteError(f"--mode likelihood generates nothing, so {flag(generative[0])} does not apply")
         if options.chat_format:

@@ -71,7 +71,7 @@ def test_passkey_shows_each_depth(evaluate):
         ("--chat-format vicunna", ["Did you mean 'vicuna'?"]),
         ("--suite custom --metric f1", ["needs --data"]),
         ("--repetition-penalty nan", ["finite"]),
-        ("--show-prompt --json", ["do not apply"]),
+        ("--show-prompt --json", ["--json does not apply"]),
         ("--suite perplexity --data README.md --text-field body", ["plain text"]),
         ("--suite m4le --data README.md --data-revision main", ["is local"]),
         ("--backend cudnn --device cpu", ["needs a GPU"]),

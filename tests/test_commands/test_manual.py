@@ -86,12 +86,13 @@ def test_examples(page, users_folder, capsys):
         re.findall(r"--out (runs/\w+)", text)
     ):
         assert longscore(*made_small("eval", "--suite", "longbench", "--out", run, model=model)) == 0
+    notebook = {"__name__": "__main__"}
     for language, block in blocks(page):
         block = re.sub(MODEL_NAME, model, block)
         if named := re.match(r"# (\w+\.(py|toml))\n", block):
             Path(named[1]).write_text(block, encoding="utf-8")
         elif language == "python" and "lm_eval" not in block:  # test_harness.py has a local task for that
-            exec(block, {})
+            exec(re.sub(r'lengths=(\[.*?]|".*?")', "lengths=300", block), notebook)
         elif language == "sh":
             for arguments in verbs(block):
                 assert longscore(*made_small(*arguments, model=model)) == 0, (

@@ -324,7 +324,7 @@ def test_each_rank_takes_its_share_of_the_delta_net(checkpoint):
 
 
 def test_ranks_that_cannot_divide_the_delta_net_are_refused(checkpoint, tmp_path):
-    with pytest.raises(InputError, match="--tp 3 cannot divide the model's 4 delta-net heads; 1, 2, 4 can"):
+    with pytest.raises(InputError, match="3 ranks cannot divide the model's 4 delta-net heads; 1, 2, 4 can"):
         Engine(edited(checkpoint("qwen3_5_text"), tmp_path, linear_num_value_heads=4), tp=3).load()
 
 

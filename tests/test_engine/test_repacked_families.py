@@ -74,7 +74,7 @@ def test_what_chatglm_refuses(tmp_path, values, cause):
 
 
 def test_a_rope_ratio_is_of_no_use_elsewhere(checkpoint):
-    with pytest.raises(InputError, match="has none"):
+    with pytest.raises(InputError, match="has no rope_ratio"):
         Engine(checkpoint(), rope_ratio="base")
 
 

@@ -102,7 +102,7 @@ def test_the_report(run, evalsuite, by_hand, tmp_path):
     [
         (("--last-tokens", 1), "at least 2"),
         (("--last-tokens", 32), "below the shortest length, 32"),
-        (("--stride", 8), "--stride does not apply to --suite divergence"),
+        (("--stride", 8), "--stride does not apply to the suite divergence"),
         (("--divergence-from", "yarm"), "yarm"),
         (("--lengths", "1k"), "no document fills a window"),
     ],
