@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 _LEAST_SHARE = 2 / 3  # of a name, for its beginning to stand for it
+_SHORT_WORD = 5  # letters, below which a changed letter makes another word
 _LONG_WORD = 8  # letters, from which a word may have two slips
 
 
@@ -15,7 +16,7 @@ def closest(name: str, known: Iterable[str]) -> str:
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\s_-]+", name.lower())
+    return re.findall(r"[^\s_-]+", name.lower().replace("0", "o"))  # as in h20, for h2o
 
 
 def _slips(typed: list[str], meant: list[str]) -> int | None:
@@ -37,7 +38,9 @@ def _slips_in_word(typed: str, meant: str) -> int | None:
     """A slip adds, drops or changes a letter, or swaps two neighbours."""
     from rapidfuzz.distance import OSA
 
-    count, shorter = OSA.distance(typed, meant), min(len(typed), len(meant))
-    if count and shorter < 5 and sorted(typed) != sorted(meant) and (shorter < 3 or typed[0] != meant[0]):
-        return None  # short words lie close together: top, tp and stop
-    return count if count <= 1 + (max(len(typed), len(meant)) >= _LONG_WORD) else None
+    count, (shorter, longer) = OSA.distance(typed, meant), sorted((len(typed), len(meant)))
+    begins_alike = typed[:1] == meant[:1]
+    if shorter < _SHORT_WORD and sorted(typed) != sorted(meant):
+        # Short words lie close together: top, tp and stop, or nope and none.
+        return count if count == 1 and begins_alike and 3 <= shorter < longer else None
+    return count if count <= 1 + (begins_alike and longer >= _LONG_WORD) else None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import tomllib
@@ -9,8 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 from engine import Engine, InputError
@@ -143,7 +142,8 @@ def test_the_hash_follows_whatever_a_function_reads(source):
 
 
 def test_the_hash_is_the_same_in_another_process():
-    source = "from evalsuite.notebook_hash import *\nX = set('abcdef')\ndef f(k): return k in {'p', 'q', 'r'} or X\n"
+    source = "from evalsuite.notebook_hash import *\nX = set('abcdef')\n"
+    source += "def f(k): return k in {'p', 'q', 'r'} or X\n"
     command = [sys.executable, "-c", source + "print(notebook_hash(f))"]
     printed = subprocess.check_output(command, text=True, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": "7"})
     assert printed.strip() == notebook_hash(cells(source)["f"])
@@ -164,7 +164,8 @@ from engine import method
 
 @method
 def fails(plan, ctx):
-    return replace(plan, attend=lambda x: x.scores().softmax(-1) @ x.v * (1e38 * 1e38 if ctx.total_len == 70 else 1))
+    factor = float("inf") if ctx.total_len == 70 else 1
+    return replace(plan, attend=lambda x: x.scores().softmax(-1) @ x.v * factor)
 """
 
 
@@ -243,12 +244,13 @@ def test_a_sweep_is_written_back_as_a_file_that_plans_the_same(tmp_path):
 
     assert summary(again) == summary(first)
     assert len(first.models) == 3
-    assert (again.config, again.settings.shard, again.settings.json) == (first.config, None, None)
+    assert config_text(again.config) == config_text(first.config)
+    assert (again.settings.out, again.settings.shard, again.settings.json) == (str(tmp_path), None, None)
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.text() | st.from_regex(r"[0-9.\x7f\\\"]+", fullmatch=True), min_size=2, max_size=3))
-def test_any_text_comes_back_from_a_written_file(texts):
+def test_any_text_comes_back_from_a_written_file():
+    draw = random.Random(0)
+    texts = ["".join(draw.choices("01.-e \0\n\x7f\\\"'#é😀", k=draw.randrange(4))) for _ in range(500)]
     config = tomllib.loads(config_text({"suite": {"custom": {"stop": texts}}, "pair": []}))
     assert list(map(str, config["suite"]["custom"]["stop"])) == texts
 
@@ -262,7 +264,8 @@ def test_in_a_jupyter_kernel(checkpoint, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / name))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    run = f"evaluate(model={str(checkpoint())!r}, **{SMALL}, scaling=[mine, 'linear:factor=2', 'linear:factor=4']"
+    run = f"evaluate(model={str(checkpoint())!r}, **{SMALL}, "
+    run += "scaling=[mine, 'linear:factor=2', 'linear:factor=4']"
     same_as = "\nscores = run.samples.score\nassert [abs(s / scores[0] - 1) < 1e-6 for s in scores[1:]] == "
     sources = {
         "imports": "from engine.eval import evaluate\nfrom evalsuite import load_run\nFACTOR = 2\n" + HELPER,

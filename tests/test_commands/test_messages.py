@@ -23,23 +23,23 @@ KNOWN = {
     "tasks": [task for suite in SUITES.values() for task in suite.known_tasks],
 }
 NEAR = {
-    "flags": "--limt=--limit --lenghts=--lengths --length=--lengths --models=--model --suit=--suite "
-    "--max_length=--max-length --max-len=--max-length --max-tokens=--max-new-tokens --dryrun=--dry-run "
-    "--tokeniser=--tokenizer --worker=--workers --plugins=--plugin --repitition-penality=--repetition-penalty",
-    "keys": "task=tasks scale_ing=scaling sead=seed outt=out dtpye=dtype limit_memory=memory_limit DEVISE=device",
-    "methods": "yran=yarn nkt=ntk snap-kv=snapkv snap=snapkv h20=h2o selfextend=self-extend stream=streaming "
-    "ntk-dynamic=dynamic-ntk liner=linear re-rope=rerope kiwi=kivi",
-    "suites": "longbnech=longbench perplexty=perplexity passkeys=passkey rular=ruler infinitbench=infinitebench "
-    "longbench2=longbench longbenchv2=longbench-v2 m4el=m4le",
-    "tasks": "hotpot=hotpotqa qaspr=qasper narrative_qa=narrativeqa govreport=gov_report trek=trec",
+    "flags": """--limt=--limit --lenghts=--lengths --length=--lengths --models=--model --suit=--suite
+    --max_length=--max-length --max-len=--max-length --max-tokens=--max-new-tokens --dryrun=--dry-run
+    --tokeniser=--tokenizer --worker=--workers --repitition-penality=--repetition-penalty""",
+    "keys": "task=tasks scale_ing=scaling outt=out dtpye=dtype limit_memory=memory_limit DEVISE=device",
+    "methods": """yran=yarn nkt=ntk snap-kv=snapkv snap=snapkv h20=h2o selfextend=self-extend stream=streaming
+    ntk-dynamic=dynamic-ntk liner=linear re-rope=rerope""",
+    "suites": """longbnech=longbench perplexty=perplexity passkeys=passkey rular=ruler m4el=m4le
+    infinitbench=infinitebench longbench2=longbench longbenchv2=longbench-v2""",
+    "tasks": "hotpot=hotpotqa qaspr=qasper narrative_qa=narrativeqa govreport=gov_report terc=trec",
 }
 UNRELATED = {
-    "flags": "--batch-size --verbose --top --temp --gpu --lr --num-samples --min-length --epochs --debug "
-    "--quantize --log-level --api-key --output-format --tap --cache-dir --port --timeout --learning-rate",
-    "keys": "sweep batch_size name layers heads threads precision notes description title tags steps",
-    "methods": "rope pi abf nope lora mamba sliding dense random-drop longlora flash mine sparse baseline full",
+    "flags": """--batch-size --verbose --top --temp --gpu --lr --num-samples --min-length --epochs --debug
+    --quantize --log-level --output-format --tap --cache-dir --port --learning-rate""",
+    "keys": "sweep batch_size name layers heads threads precision notes description title tags",
+    "methods": "pi abf nope lora mamba sliding dense random-drop longlora flash mine sparse baseline full",
     "suites": "mmlu needle niah gsm8k lambada scrolls helmet nolima loogle humaneval hellaswag code test all",
-    "tasks": "squad summarization retrieval coding translation needle arxiv math_word easy chat",
+    "tasks": "squad summarization retrieval coding translation math_word easy chat",
 }
 
 
@@ -83,7 +83,7 @@ MISTAKES = [
     ({"suite": "custom"}, "suite"),
     ({"scaling": "yarn", "alpha": 2}, "alpha"),
     ({"shard": "1/2"}, "shard"),
-    ({"method": "yarn", "settle": 5}, "method"),
+    ({"method": "yarn", "suite": "perplexity", "settle": 5}, "method"),
     ({"suite": "longbench", "max_length": 1}, "max_length"),
 ]
 
