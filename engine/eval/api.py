@@ -33,7 +33,7 @@ def evaluate(*, config: str | os.PathLike[str] | None = None, **settings: Any) -
     try:
         # A program that has set up logging gets the warnings there.
         with warnings_shown(wording, prints=not logging.getLogger().handlers):
-            sources = Config.from_file(config and os.fspath(config)), Config(_plain(settings, ""))
+            sources = Config.from_file(os.fspath(config or "")), Config(_plain(settings, ""))
             for source in sources:
                 source.load_plugins()
             wording.settings = sources[0].overridden_by(sources[1], known_settings())
