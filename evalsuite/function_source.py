@@ -2,18 +2,17 @@
 
 import ast
 import builtins
-import dis
 import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
 from evalsuite.data.cells import NOT_A_LITERAL
+from evalsuite.notebook_hash import global_names
 
 _SECRET = re.compile(r"(?i)(\b|_|api)(key|token|secret|password|credentials?)\b")
 _SHORTEST_SECRET = 12  # characters. A shorter text may equal a variable of the environment by chance
@@ -54,7 +53,7 @@ class FunctionSource:
             definition.decorator_list = []
         text = ast.unparse(definition) if nested or not keeps_decorators else "".join(lines).rstrip()
         known = function.__globals__ | inspect.getclosurevars(function).nonlocals
-        for name in _global_names(compile(text, "<source>", "exec", dont_inherit=True)):
+        for name in global_names(compile(text, "<source>", "exec", dont_inherit=True)):
             if name in seen:
                 continue
             seen.add(name)
@@ -74,14 +73,6 @@ class FunctionSource:
             self.lines.insert(0, line)
         else:
             self.missing.append(name)
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    loads = ("LOAD_GLOBAL", "LOAD_NAME")
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in loads)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _global_names(inner)
 
 
 def _import(name: str, value: Any, own_module: str) -> str | None:

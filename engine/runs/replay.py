@@ -10,6 +10,7 @@ from engine.errors import InputError
 from engine.eval.config import Config
 from engine.eval.kept_commands import with_paths
 from engine.eval.settings import known_settings
+from engine.eval.start import check_together
 from engine.eval.sweep import Sweep, plan_sweep
 from evalsuite import inputs
 from evalsuite.errors import choose
@@ -83,7 +84,8 @@ def planned(config: Mapping[str, Any], file: Path, run: StoredRun, typed: Mappin
     """With no folder to write to. It loads the plug-ins that `config` names, and reads the data."""
     stored = Config(config, str(file))
     stored.load_plugins()
-    sweep = plan_sweep(stored.overridden_by(Config(typed, as_flags=True), known_settings()))
+    check_together(settings := stored.overridden_by(Config(typed, as_flags=True), known_settings()))
+    sweep = plan_sweep(settings)
     protocols = (model.get("protocol", {}) for model in run.manifest["models"].values())
     # `quick` shapes its samples for a method with a boundary, which may not be among these.
     is_after_boundary = any(each.get("last_tokens") for each in protocols)

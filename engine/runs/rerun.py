@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError, NumericalError
+from engine.eval.cli import run_and_print
 from engine.eval.kept_commands import OF_THE_MACHINE, KeptCommand, kept_commands, versions
 from engine.eval.settings import Settings
 from engine.methods.plugins import SOURCES, all_methods
@@ -55,8 +56,6 @@ def _rerun(flags: argparse.Namespace, command: Sequence[str]) -> int:
         stored = [record.scaling for run in runs for record in run.records.values()]
         raise InputError(f"no command of {top} ran {absent[0]}.{closest(absent[0], set(stored))}")
 
-    from engine.eval.run import evaluate
-
     typed, status = {name: getattr(flags, name) for name in OF_THE_MACHINE}, 0
     for run in runs:
         new = RunFolder(out / run.path.relative_to(top))
@@ -65,7 +64,7 @@ def _rerun(flags: argparse.Namespace, command: Sequence[str]) -> int:
             with _plugins_apart():
                 sweep = planned(each.config, each.file, run, typed)
                 settings = replace(sweep.settings, out=str(new.path))
-                status |= evaluate(replace(sweep, settings=settings, folders=[new], command=command))
+                status |= run_and_print(replace(sweep, settings=settings, folders=[new], command=command))
         if commands[run]:
             _compare(run, new.read(), flags.scaling)
     return status

@@ -13,6 +13,7 @@ from evalsuite.data.files import read_bytes
 from evalsuite.errors import SuiteError
 from evalsuite.function_source import FunctionSource
 from evalsuite.metrics.named import METRICS
+from evalsuite.notebook_hash import notebook_hash
 from evalsuite.samples import Record, text_hash
 
 _Function = TypeVar("_Function", bound=Callable[[str, list[str]], float])
@@ -32,8 +33,9 @@ class PluginMetric:
         """As a run folder stores it, so that scores from two versions of its source are never mixed."""
         text = self.written
         if not self.function.__module__.startswith(("longscore_plugin_", "longscore_metrics_")):
-            source = self.source()  # which follows it into other cells, and leaves out the rest of its own
-            text = source.text + text * bool(source.missing)
+            # The text that a run folder keeps of it, so that it has the same hash when that is run again.
+            source = self.source()
+            text = source.text + (text + notebook_hash(self.function) if source.missing else "")
         return f"{self.name}@{text_hash(text)[:12]}"
 
     def __call__(self, record: Record) -> float:

@@ -12,6 +12,8 @@ from unittest import mock
 import pytest
 import torch
 
+import engine.eval
+import evalsuite
 from engine.methods.plugins import SOURCES
 from engine.methods.registry import METHODS
 from evalsuite import __version__, inputs
@@ -41,11 +43,12 @@ CELLS = [
 
 def run_cells(cells):
     """As IPython does: each cell's text is in linecache, under a name of its own."""
-    namespace = {"__name__": "notebook"}
+    namespace = {"__name__": "__main__"}
     for cell in cells:
         name = f"cell-{hash(cell)}.py"
         linecache.cache[name] = len(cell), None, (cell + "\n").splitlines(keepends=True), name
         exec(compile(cell, name, "exec"), namespace)
+    return namespace
 
 
 def forget_plugins():
@@ -125,13 +128,16 @@ def test_a_copy_runs_again_with_nothing_beside_it(custom, longscore, handed_over
 
 
 def test_a_notebooks_method_and_metric_run_again_without_their_cells(custom, longscore, handed_over):
-    run_cells(CELLS)
-    assert custom("--scaling", "celled", "--metric", "digit", "--limit", 2).status == 0
+    own = run_cells(CELLS)
+    task = {"suite": "custom", "data": Path("boxes.jsonl"), "template": "{context} {question}", "limit": 2}
+    task |= {"model": "model", "max_new_tokens": 2, "out": "run"}
+    engine.eval.evaluate(**task, scaling=own["celled"], metric=own["digit"])
     assert custom("--scaling", "celled", "native", "--metric", "digit").status == 0
     assert b"private" not in contents("run")
     again = longscore("rerun", "copy", "--out", "again", *handed_over())
     assert again.status == 0, again.err
     assert results("again") == results("copy")
+    assert evalsuite.load_run("copy").results["score"].tolist() == [37.5] * 4
     assert not Path("cell-ran").exists()
     assert longscore("report", "copy", "again").status == 0  # the metric has kept its hash
 
