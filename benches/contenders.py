@@ -1,6 +1,7 @@
 """Times a job on our engine, or on a peer that waits in a process of its own."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -17,7 +18,7 @@ from engine.runtime.core import EngineCore
 
 class Timing(NamedTuple):
     seconds: float
-    outputs: list[list[int]]
+    outputs: list[list[Any]]  # the new ids, or the log-probabilities that a peer gives for a Score
 
 
 Run = Callable[[Sequence[Generate]], Timing]
@@ -52,9 +53,11 @@ class Peer:
     process: "subprocess.Popen[str]"
     name: str = ""
 
-    def timed(self, job: Sequence[Generate]) -> Timing:
+    def timed(self, job: Sequence[Generate | Score]) -> Timing:
         requests = [
-            {
+            {"tokens": list(request.tokens), "is_scored": True}
+            if isinstance(request, Score)
+            else {
                 "tokens": list(request.tokens),
                 "max_new_tokens": request.max_new_tokens,
                 "min_new_tokens": request.min_new_tokens,
@@ -75,14 +78,15 @@ class Peer:
 
 @contextmanager
 def started(spec: str, model: str, engine: Engine, longest: int) -> Iterator[Peer]:
-    """`spec` is NAME[:key=value,...]. `python` names the interpreter, and other keys go to the peer.
+    """`spec` is NAME[:key=value,...]. `python` names the interpreter, `preload` is its LD_PRELOAD, and
+    other keys go to the peer.
 
     No request will be longer than `longest`, with its output.
     """
     name, _, listed = spec.partition(":")
     if name not in peer_process.PEERS:
         raise InputError(f"unknown peer '{name}'; choose from {', '.join(peer_process.PEERS)}, or none")
-    given = (setting.partition("=") for setting in listed.split(",") if setting)
+    given = [setting.partition("=") for setting in listed.split(",") if setting]
     settings: dict[str, Any] = {"peer": name, "model": model, "dtype": engine.dtype, "device": engine.device}
     settings |= {"longest": longest} if name == "vllm" else {}
     settings |= {key: int(value) if value.isdecimal() else value for key, _, value in given}
@@ -90,13 +94,14 @@ def started(spec: str, model: str, engine: Engine, longest: int) -> Iterator[Pee
         raise InputError(
             "name the folder that optimum-cli exported: openvino:python=ENV/bin/python,model=DIR"
         )
+    env = os.environ | ({"LD_PRELOAD": settings.pop("preload")} if "preload" in settings else {})
     # -P keeps this folder, whose kernels.py would shadow a package, off the path.
     command = [settings.pop("python", sys.executable), "-P", peer_process.__file__, json.dumps(settings)]
     try:
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
     except OSError as error:
         raise InputError(f"cannot run {command[0]}: {error.strerror}") from error
     with process:
         peer = Peer(process)
-        peer.name = peer.reply()
+        peer.name = ", ".join([peer.reply(), *("".join(each) for each in given if each[2].isdecimal())])
         yield peer

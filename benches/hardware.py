@@ -3,13 +3,15 @@
 import statistics
 import time
 from collections.abc import Callable
+from ctypes import c_float, c_int64
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from engine_kernels.contract import Linear
-from engine_kernels.cpu import onednn
+from engine_kernels.cpu.backend import CpuBackend
+from engine_kernels.cpu.build import load_library
 from engine_kernels.reference import Backend
 
 # Dense 16-bit TFLOP/s and GB/s, from NVIDIA's data sheets, by the name that the driver gives.
@@ -55,16 +57,30 @@ def peak(backend: Backend) -> Peak:
     name = machine(backend.device).removeprefix("NVIDIA ")
     if name in _DATA_SHEETS and backend.dtype != torch.float32:
         return Peak(*_DATA_SHEETS[name], "data sheet")
-    size, copied = (8192, 2**30) if device.type == "cuda" else (1024, 2**28)
-    x = torch.randn(size, size, device=device).to(backend.dtype)
-    products = [partial(backend.linear, x, backend.pack(x))]
-    if device.type == "cpu" and onednn.supports(backend.dtype):
-        products.append(partial(onednn.linear, x, onednn.pack(Linear(x, None))))
+    if isinstance(backend, CpuBackend):
+        tflops, basis = _instruction_peak(backend), "a loop of bare multiply-add instructions"
+    else:
+        size = 8192 if device.type == "cuda" else 1024
+        x = torch.randn(size, size, device=device).to(backend.dtype)
+        tflops = 2 * size**3 / seconds(partial(backend.linear, x, backend.pack(x)), device) / 1e12
+        basis = "a measured product"
+    copied = 2**30 if device.type == "cuda" else 2**28
     source = torch.ones(copied, dtype=torch.uint8, device=device)
     target = torch.empty_like(source)
-    tflops = 2 * size**3 / min(seconds(each, device) for each in products) / 1e12
     return Peak(
-        tflops,
-        2 * copied / seconds(lambda: target.copy_(source), device) / 1e9,
-        "a measured product and copy",
+        tflops, 2 * copied / seconds(lambda: target.copy_(source), device) / 1e9, f"{basis} and a copy"
     )
+
+
+def _instruction_peak(backend: CpuBackend) -> float:
+    """In TFLOP/s, at the best of several tries. A CPU with no bfloat16 instruction has float32's peak.
+
+    AMX is not measured, so a library that uses it can pass this peak.
+    """
+    loop = load_library(backend.target, Path(__file__).with_name("instruction_peak.c")).multiply_adds
+    loop.restype, rates = c_int64, []
+    for _ in range(9):
+        started = time.perf_counter()
+        flops = loop((c_float * 1)(), (c_float * 1)(), c_int64(10**7), c_int64(torch.get_num_threads()))
+        rates.append(flops / (time.perf_counter() - started))
+    return float(max(rates)) / 1e12

@@ -9,14 +9,20 @@ import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 from uuid import uuid4
 
-Request: TypeAlias = dict[str, Any]  # tokens, max_new_tokens, min_new_tokens, stop_ids, context_len
-Run: TypeAlias = Callable[[list[Request]], list[list[int]]]
+# tokens, and either max_new_tokens, min_new_tokens, stop_ids and context_len, or is_scored (only for vLLM)
+Request: TypeAlias = dict[str, Any]
+Run: TypeAlias = Callable[[list[Request]], list[list[Any]]]
+
+_VLLM_SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# One process, since the others would poll on the cores that it computes on.
+_VLLM_CPU_SETTINGS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "4"}
+_VLLM_CPU_SETTINGS["VLLM_CPU_NUM_OF_RESERVED_CPU"] = "0"
 
 
 def transformers(model: str, dtype: str, device: str) -> Run:
@@ -43,15 +49,16 @@ def transformers(model: str, dtype: str, device: str) -> Run:
     return lambda job: list(map(generate, job))
 
 
-def openvino(model: str, dtype: str, device: str, batched_tokens: int = 8192, lookup: int = 0) -> Run:
+def openvino(
+    model: str, dtype: str, device: str, batched_tokens: int = 8192, lookup: int = 4, prefix_caching: int = 1
+) -> Run:
     """Continuous batching. `model` is the folder that optimum-cli exported."""
     core = import_module("openvino")
     genai = import_module("openvino_genai")
     np = import_module("numpy")
     scheduler = genai.SchedulerConfig()
     scheduler.max_num_batched_tokens, scheduler.cache_size = batched_tokens, 5
-    # Every round has the same prompts.
-    scheduler.enable_prefix_caching = False
+    scheduler.enable_prefix_caching = bool(prefix_caching)
     precision = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}[dtype]
     properties: dict[str, Any] = {"INFERENCE_PRECISION_HINT": precision, "KV_CACHE_PRECISION": precision}
     # By default it takes one thread for each physical core.
@@ -75,35 +82,51 @@ def openvino(model: str, dtype: str, device: str, batched_tokens: int = 8192, lo
             list(each.m_generation_ids[0]) for each in pipeline.generate(prompts, list(map(decoding, job)))
         ]
 
+    run([{"tokens": [1] * 300, "max_new_tokens": 2, "min_new_tokens": 0, "stop_ids": []}])  # a warm-up
     return run
 
 
-def vllm(model: str, dtype: str, device: str, longest: int, lookup: int = 4) -> Run:
+def vllm(
+    model: str,
+    dtype: str,
+    device: str,
+    longest: int,
+    lookup: int = 4,
+    batched_tokens: int = 0,
+    eager: int = 0,
+) -> Run:
     """`longest` counts a request's prompt and output. `lookup` is the length of a draft, or 0 for none."""
+    for name, value in (_VLLM_SETTINGS | (_VLLM_CPU_SETTINGS if device == "cpu" else {})).items():
+        os.environ.setdefault(name, value)
     library = import_module("vllm")
     ngrams = {"method": "ngram", "num_speculative_tokens": lookup, "prompt_lookup_max": 4} if lookup else None
-    engine = library.LLM(
-        model, dtype=dtype, max_model_len=longest, enable_prefix_caching=True, speculative_config=ngrams
-    )
+    options = {"enable_prefix_caching": True, "speculative_config": ngrams, "enforce_eager": bool(eager)}
+    options |= {"max_num_batched_tokens": batched_tokens} if batched_tokens else {}
+    engine = library.LLM(model, dtype=dtype, max_model_len=longest, **options)
 
-    def run(job: list[Request]) -> list[list[int]]:
-        decodings = [
-            library.SamplingParams(
-                temperature=0,
-                max_tokens=request["max_new_tokens"],
-                min_tokens=request["min_new_tokens"],
-                stop_token_ids=request["stop_ids"],
-                ignore_eos=True,
-                detokenize=False,
-            )
-            for request in job
-        ]
+    def decoding(request: Request) -> Any:
+        if request.get("is_scored"):
+            return library.SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+        return library.SamplingParams(
+            temperature=0,
+            max_tokens=request["max_new_tokens"],
+            min_tokens=request["min_new_tokens"],
+            stop_token_ids=request["stop_ids"],
+            ignore_eos=True,
+            detokenize=False,
+        )
+
+    def output(request: Request, result: Any) -> list[Any]:
+        if not request.get("is_scored"):
+            return list(result.outputs[0].token_ids)
+        scored = zip(request["tokens"][1:], result.prompt_logprobs[1:], strict=True)
+        return [by_id[token].logprob for token, by_id in scored]
+
+    def run(job: list[Request]) -> list[list[Any]]:
         # The requests of a round share prefixes, as ours do. The salt hides those of earlier rounds.
         salt = uuid4().hex
         prompts = [{"prompt_token_ids": request["tokens"], "cache_salt": salt} for request in job]
-        return [
-            list(each.outputs[0].token_ids) for each in engine.generate(prompts, decodings, use_tqdm=False)
-        ]
+        return list(map(output, job, engine.generate(prompts, list(map(decoding, job)), use_tqdm=False)))
 
     return run
 
@@ -131,26 +154,33 @@ def kvpress(model: str, dtype: str, device: str) -> Run:
     return lambda job: [ids for key, asked in groupby(job, context_of) for ids in answer(key, list(asked))]
 
 
-PEERS: dict[str, tuple[str, Callable[..., Run]]] = {
+PEERS: dict[str, tuple[str, Callable[..., Run]]] = {  # with the module that each imports
     "transformers": ("transformers", transformers),
-    "openvino": ("openvino-genai", openvino),
+    "openvino": ("openvino_genai", openvino),
     "vllm": ("vllm", vllm),
     "kvpress": ("kvpress", kvpress),
 }
 
 
 def main() -> None:
+    settings = json.loads(sys.argv[1])
+    module, start = PEERS[settings.pop("peer")]
+    # Before the minutes of start-up. The package may have another name than its module, as vllm-cpu does.
+    if not (packages := packages_distributions().get(module)):
+        sys.exit(f"{module} is not installed for {sys.executable}")
     # Libraries print to stdout.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    settings = json.loads(sys.argv[1])
-    package, start = PEERS[settings.pop("peer")]
     run = start(**settings)
-    print(json.dumps(f"{package} {version(package)}"), file=replies, flush=True)
+    print(json.dumps(f"{packages[0]} {version(packages[0])}"), file=replies, flush=True)
     for job in map(json.loads, sys.stdin):
         started = time.perf_counter()
         outputs = run(job)
-        print(json.dumps([time.perf_counter() - started, outputs]), file=replies, flush=True)
+        seconds = time.perf_counter() - started
+        if start is openvino:  # nothing else empties its prefix cache, and the next round has these prompts
+            del run
+            run = start(**settings)
+        print(json.dumps([seconds, outputs]), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from statistics import median
@@ -23,6 +23,7 @@ from benches import jobs
 from benches.contenders import Peer, Run, Timing, median_of, runs_alone, started, take_turns, timed
 from benches.hardware import machine, peak, seconds
 from benches.memory import limited_run, working_memory_mib
+from benches.sweep import sweep
 from benches.synthetic import llama_config, steps
 from benches.workloads import Attention
 from engine import Context, Engine, Generate, InputError, Plan, Score, method
@@ -31,6 +32,7 @@ from engine.flags import size
 from engine.methods.positions.distances import self_extend
 from engine.methods.positions.frequencies import linear
 from engine.methods.spec import Chain
+from engine.model.sizes import layer_parameters
 from engine.model.weights import random_decoder
 from engine.model_info import ModelInfo
 from engine.runtime.executor import Executor
@@ -91,17 +93,39 @@ class Sections:
     def prompt(self) -> dict[str, Any]:
         return self._race(self.races["prompt"])
 
+    def sweep(self) -> dict[str, Any]:
+        flags = self.flags
+        engine = Engine(flags.sweep_model, dtype=self.engine.dtype, device=flags.device)
+        return sweep(flags.sweep_model, engine, flags.sweep_lengths, flags.peer, flags.rounds, self.say)
+
+    def prefill(self) -> dict[str, Any]:
+        """Counts only the products that the first new token needs."""
+        config, tokens = self._executor.config, self.flags.document
+        job = [Generate(jobs.document(self.engine, tokens), max_new_tokens=1, stop_ids=[])]
+        # The last layer makes only keys and values.
+        earlier = replace(config, layers=config.layers[:-1])
+        last = config.attention_layers.get(len(config.layers) - 1)
+        flops = 2.0 * tokens * layer_parameters(earlier, active=True)
+        flops += 4 * tokens * config.hidden * last.kv_heads * last.head_dim if last else 0
+        for spec in earlier.attention_layers.values():
+            seen = min(spec.sliding_window or tokens, tokens)
+            flops += 4 * spec.heads * spec.head_dim * seen * (tokens - (seen - 1) / 2)
+        timed(self.engine, [replace(job[0], tokens=job[0].tokens[:300])])
+        return self._share_of_peak(f"A prefill of {tokens:,}", flops, lambda: timed(self.engine, job).seconds)
+
     def attention(self) -> dict[str, Any]:
         backend, tokens = self._executor.backend, self.flags.document
         case = Attention(self._executor.config.attention, tokens, tokens, 1, "rotary")
-        rates = []
-        peaks = []
-        for _ in range(self.flags.rounds):
-            rates.append(case.flops / seconds(case.ours(backend), backend.device) / 1e12)
-            peaks.append(peak(backend).tflops)
-        rate, best = median(rates), median(peaks)
-        self.say(f"Prefill attention: {rate:.3f} TFLOP/s, {rate / best:.0%} of the best product's {best:.3f}")
-        return {"tflops": rate, "peak_tflops": best}
+        work = partial(seconds, case.ours(backend), backend.device)
+        return self._share_of_peak("Its attention alone", case.flops, work)
+
+    def _share_of_peak(self, title: str, flops: float, work: Callable[[], float]) -> dict[str, Any]:
+        rounds = [(work(), peak(self._executor.backend)) for _ in range(self.flags.rounds)]
+        taken, best = median(each for each, _ in rounds), median(each.tflops for _, each in rounds)
+        rate = flops / taken / 1e12
+        share = f"{rate / best:.0%} of the peak of {1e3 * best:,.0f}"
+        self.say(f"{title}: {taken:.2f} s, {1e3 * rate:,.0f} GFLOP/s, {share}")
+        return {"seconds": taken, "tflops": rate, "peak_tflops": best}
 
     def questions(self) -> dict[str, Any]:
         eight = jobs.questions(self.engine, self.flags.document)
@@ -193,7 +217,7 @@ class Sections:
             tokens = sum(map(len, taken[0].outputs))
             every = ", ".join(f"{each.seconds:.1f}" for each in taken)
             against = f"  {ratio:.2f} times ours, {equal} of {len(job)} outputs agree" * (taken is not ours)
-            self.say(f"  {name:<28}{median_of(taken):7.1f} s ({every}){tokens:7,} new tokens{against}")
+            self.say(f"  {name:<36}{median_of(taken):7.1f} s ({every}){tokens:7,} new tokens{against}")
             found[name] = {
                 "seconds": median_of(taken),
                 "ratio": ratio,
@@ -206,6 +230,8 @@ class Sections:
 SECTIONS = (
     "reference",
     "prompt",
+    "sweep",
+    "prefill",
     "attention",
     "questions",
     "bands",
@@ -233,8 +259,12 @@ def benchmark(flags: argparse.Namespace) -> None:
                 race.earlier |= take_turns({peer.name: peer.timed}, race.job, flags.rounds)
     with ExitStack() as stack:
         peers = [stack.enter_context(start(spec)) for spec in specs if not runs_alone(spec, engine)]
-        sections = Sections(flags, engine.load(), races, peers, say)
-        results = {name: getattr(sections, name)() for name in flags.only}
+        sections = Sections(flags, engine, races, peers, say)
+        # The sweep's commands load weights of their own, so they run before ours take the memory.
+        results = {"sweep": sections.sweep()} if "sweep" in flags.only else {}
+        for name in (name for name in flags.only if name != "sweep"):
+            engine.load()
+            results[name] = getattr(sections, name)()
     if flags.json:
         setting = {"model": flags.model, "dtype": engine.dtype, "backend": engine.backend, "machine": where}
         print(json.dumps(setting | results, indent=1))
@@ -249,9 +279,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         nargs="+",
         default=["transformers"],
         metavar="NAME[:KEY=VALUE,...]",
-        help="transformers, openvino, vllm or none. python=PATH is its interpreter, model=DIR its files",
+        help="transformers, openvino, vllm or none. python=PATH is its interpreter, preload=A:B its "
+        "LD_PRELOAD, and model=DIR its files. peer_process.py has each one's other keys",
     )
     add("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    add("--sweep-model", default="EleutherAI/pythia-160m")
+    add("--sweep-lengths", nargs="+", default=["2k", "4k"], metavar="N")
     add("--reach", type=count, default="64k", metavar="N", help="the length to score under --memory-limit")
     add("--reach-model", default="EleutherAI/pythia-160m")
     add("--memory-limit", type=size, default="2.5GiB")

@@ -76,11 +76,11 @@ class ProbedAttention(Attention):
         self.outputs.extend([] if out is None else [out.clone()])
         return out
 
-    def _project(self, ops: Backend, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        parts = super()._project(ops, x)
+    def _project(self, ops: Backend, x: Tensor, query_rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        parts = super()._project(ops, x, None)
         q, k, v = self.memory(torch.cat(parts, 1)).split([each.shape[1] for each in parts], 1)
         self.projected.append(Projected(q.cpu(), k.cpu(), v.cpu()))
-        return q, k, v
+        return q if query_rows is None else q[query_rows], k, v
 
 
 def probed(decoder: Decoder) -> tuple[Decoder, list[ProbedAttention]]:

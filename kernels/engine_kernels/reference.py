@@ -91,6 +91,12 @@ class Backend:
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         return F.linear(x, layer.weight, layer.bias)
 
+    def linear_from(self, x: Tensor, layer: Linear, first: int) -> Tensor:
+        """Only the outputs from `first` on."""
+        return self.linear(
+            x, Linear(layer.weight[first:], None if layer.bias is None else layer.bias[first:])
+        )
+
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Adds `update` to the float32 `residual` in place, and returns the normalised sum."""
         if update is not None:

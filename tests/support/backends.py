@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from engine_kernels.cpu.backend import CpuBackend
+from engine_kernels.cpu.backend import CpuBackend, products
 from engine_kernels.cpu.build import supported_targets
 from engine_kernels.gpu import libraries
 from engine_kernels.gpu.tiles import Gpu
@@ -58,7 +58,7 @@ def make_backend(name, dtype, head_dim=64):
     if name == "reference":
         return Backend(torch.device("cpu"), dtype)
     if name in supported_targets():
-        return CpuBackend(dtype, name)
+        return CpuBackend(dtype, name, products(dtype)[0])
     from engine_kernels.gpu.backend import TritonBackend
     from engine_kernels.gpu.library_backend import LibraryBackend
 

@@ -68,9 +68,8 @@ def test_loading_holds_little_twice(checkpoint, name):
     config = Checkpoint(
         checkpoint("qwen3_moe", num_experts=32, moe_intermediate_size=64, hidden_size=64)
     ).config
-    backend = CpuBackend(torch.float32) if name == "cpu" else Backend(torch.device("cpu"), torch.float32)
-    if "linear layers" in backend.describe():
-        pytest.skip("a library keeps this CPU's weights, where they cannot be counted")
+    backend = Backend(torch.device("cpu"), torch.float32)
+    backend = CpuBackend(torch.float32, product="C") if name == "cpu" else backend
     with LiveBytes() as live:
         decoder = random_decoder(config, backend)
     gate_and_up = 4 * 2 * 64 * 64

@@ -42,30 +42,27 @@ class Attention:
         """Stores every row's key and value. Returns the output of the rows with a query, if any has one."""
         assert isinstance(metadata, AttentionMetadata)
         assert isinstance(cache, LayerCache)
-        new_entries = None
         if metadata.observed and metadata.observed.is_stored:
-            q = metadata.observed.q
+            q, new_entries = _only(metadata.query_rows, metadata.observed.q), None
         else:
             q, new_entries = self._store(ops, x, metadata, cache)
-        if metadata.query_rows is not None:
-            q = q.index_select(0, metadata.query_rows)
         if not len(q):
             return None
         out = attend(ops, q, metadata, cache, self.spec.scale, self.q_norm, new_entries, self.sinks)
         if self.output_gate:
-            x = x if metadata.query_rows is None else x.index_select(0, metadata.query_rows)
+            x = _only(metadata.query_rows, x)
             out = ops.linear(x, self.output_gate).sigmoid_().view(out.shape).mul_(out)
         return ops.linear(out.flatten(1), self.out)
 
     def _store(
         self, ops: Backend, x: Tensor, metadata: AttentionMetadata, cache: LayerCache
     ) -> tuple[Tensor, NewEntries | None]:
-        """Returns the queries, and the new entries if any call keeps them outside this cache."""
-        q, k, v = self._project(ops, x)
+        """Returns the query rows' queries, and the new entries if any call keeps them outside this cache."""
+        q, k, v = self._project(ops, x, None if metadata.observed else metadata.query_rows)
         k_norm = self.qk_norms[1] if self.qk_norms else None
         store(ops, k, v, metadata, cache, k_norm)
         if metadata.observed:
-            metadata.observed.q.copy_(q)
+            q = _only(metadata.query_rows, metadata.observed.q.copy_(q))
         if not (metadata.live_calls or metadata.selected_calls):
             return q, None
         keys = [ops.rotate(k, each, k_norm) for each in metadata.key_rotations]
@@ -77,15 +74,26 @@ class Attention:
     def q_norm(self) -> Norm | None:
         return self.qk_norms[0] if self.qk_norms else None
 
-    def _project(self, ops: Backend, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        qkv = ops.linear(x, self.qkv)
+    def _project(self, ops: Backend, x: Tensor, query_rows: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        size = self.spec.head_dim
+        width = self.local_heads * size
+        # In the last layer of a prefill, few rows or none have a query.
+        if query_rows is not None and 4 * len(query_rows) <= len(x):
+            q, kv = ops.linear(_only(query_rows, x), self.qkv)[:, :width], ops.linear_from(x, self.qkv, width)
+        else:
+            qkv = ops.linear(x, self.qkv)
+            q, kv = _only(query_rows, qkv[:, :width]), qkv[:, width:]
         if clip := self.spec.qkv_clip:
-            qkv.clamp_(-clip, clip)
-        heads = [self.local_heads, self.local_kv_heads, self.local_kv_heads]
-        q, k, v = qkv.unflatten(1, (-1, self.spec.head_dim)).split(heads, dim=1)
+            q, kv = q.clamp_(-clip, clip), kv.clamp_(-clip, clip)
+        q = q.unflatten(1, (self.local_heads, size))
+        k, v = kv.unflatten(1, (2, self.local_kv_heads, size)).unbind(1)
         if self.joint_qk_norms:
             q, k = (norm(ops, each) for norm, each in zip(self.joint_qk_norms, (q, k), strict=True))
         return q, k, normed(ops, v, self.v_norm) if self.v_norm else v
+
+
+def _only(rows: Tensor | None, x: Tensor) -> Tensor:
+    return x if rows is None else x.index_select(0, rows)
 
 
 def store(

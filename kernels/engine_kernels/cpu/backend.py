@@ -1,8 +1,10 @@
 """Calls the C kernels through ctypes."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_float, c_int64, c_void_p
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +26,7 @@ from engine_kernels.contract import (
 )
 from engine_kernels.cpu import onednn
 from engine_kernels.cpu.build import HEAD_ALIGN, load_library, supported_targets
+from engine_kernels.cpu.fastest import fastest_product
 from engine_kernels.delta_net import DeltaShape, DeltaWeights, PreparedRuns, RecurrentStates
 from engine_kernels.key_runs import kernel_arguments
 from engine_kernels.reference import Backend
@@ -68,33 +71,37 @@ def has_bfloat16_dot_products() -> bool:
     return "avx512-bf16" in supported_targets()
 
 
+def products(dtype: torch.dtype) -> list[str]:
+    """Those who can run linear layers in this type here."""
+    return ["C"] * (dtype != torch.float16) + ["oneDNN"] * onednn.supports(dtype) + ["PyTorch"]
+
+
 class CpuBackend(Backend):
     """Computes in bfloat16 where the model and the CPU both can, and in float32 otherwise."""
 
     name = "cpu"
 
-    def __init__(self, dtype: torch.dtype, target: str | None = None) -> None:
+    def __init__(self, dtype: torch.dtype, target: str | None = None, product: str | None = None) -> None:
+        """`product` says whose linear layers to use: "C", "oneDNN" or "PyTorch". By default, the fastest."""
         super().__init__(torch.device("cpu"), dtype)
         usable = (name for name in supported_targets() if dtype == torch.bfloat16 or name != "avx512-bf16")
-        self._target = target or next(usable)
-        self._element = torch.bfloat16 if self._target == "avx512-bf16" else torch.float32
-        self._library = load_library(self._target)
-        # Our product equals oneDNN's on many rows and beats it on few, but has no AMX, and no NEON tuning.
-        has_amx = dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16")
-        self._linear_in_c = self._element == dtype and self._target != "portable" and not has_amx
-        self._onednn = not self._linear_in_c and onednn.supports(dtype)
+        self.target = target or next(usable)
+        self._element = torch.bfloat16 if self.target == "avx512-bf16" else torch.float32
+        self._library = load_library(self.target)
         self._panel, self._pack = (c_int64.in_dll(self._library, name).value for name in ("panel", "pack"))
+        candidates = {name: partial(_linear_layer, dtype, self.target, name) for name in products(dtype)}
+        self._product = product or fastest_product(candidates, dtype, self._library._name)
 
     def describe(self) -> str:
         widened = "" if self._element == self.dtype else " in float32"
-        linear = "" if self._linear_in_c else f", {'oneDNN' if self._onednn else 'PyTorch'} linear layers"
-        return f"{self.name} ({self._target} kernels{widened}{linear})"
+        linear = "" if self._product == "C" else f", {self._product} linear layers"
+        return f"{self.name} ({self.target} kernels{widened}{linear})"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         layer = super().pack(weight, bias)
-        if not self._linear_in_c:
-            return onednn.pack(layer) if self._onednn else layer
-        return self._panels(layer)
+        if self._product == "C":
+            return self._panels(layer)
+        return onednn.pack(layer) if self._product == "oneDNN" else layer
 
     def _panels(self, layer: Linear) -> _Panels:
         """Lays out one matrix, or each of a stack."""
@@ -108,23 +115,35 @@ class CpuBackend(Backend):
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         if not isinstance(layer, _Panels):
-            return onednn.linear(x, layer) if self._onednn else super().linear(x, layer)
+            return onednn.linear(x, layer) if self._product == "oneDNN" else super().linear(x, layer)
         return self._multiply("linear", x, layer, len(x))
+
+    def linear_from(self, x: Tensor, layer: Linear, first: int) -> Tensor:
+        if isinstance(layer, _Panels):
+            panels, rest = divmod(first, self._panel)
+            bias = None if layer.bias is None else layer.bias[first - rest :]
+            return self.linear(x, _Panels(layer.weight[panels:], bias, layer.columns - first + rest))[
+                :, rest:
+            ]
+        if self._product == "oneDNN":  # whose layout cannot be cut
+            return self.linear(x, layer)[:, first:]
+        return super().linear_from(x, layer, first)
 
     def _multiply(self, kernel: str, x: Tensor, layer: _Panels, *rows: Tensor | int) -> Tensor:
         """Calls a kernel of linear.c. `rows` are its arguments that count the rows of `x`."""
         x = F.pad(x, (0, 1)) if x.shape[1] % self._pack else x.contiguous()
-        assert (x.dtype, x.shape[1]) == (self._element, layer.weight.shape[-3] * self._pack)
+        assert (x.dtype, x.shape[1]) == (self.dtype, layer.weight.shape[-3] * self._pack)
         out = torch.empty(len(x), layer.columns, dtype=self._element)
-        self._call(kernel, out, x, layer.weight, layer.bias, *rows, layer.columns, x.shape[1])
-        return out
+        weights = layer.weight, layer.weight.itemsize, layer.bias
+        self._call(kernel, out, x.to(self._element), *weights, *rows, layer.columns, x.shape[1])
+        return out.to(self.dtype)
 
     def pack_experts(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         stack = super().pack_experts(weight, bias)
-        if self._onednn:
+        if self._product == "oneDNN":
             experts = [onednn.pack(self._expert(stack, index)) for index in range(len(weight))]
             return _Unstacked(torch.empty(0), None, experts)
-        return self._panels(stack) if self._linear_in_c else stack
+        return self._panels(stack) if self._product == "C" else stack
 
     def _expert(self, stack: Linear, index: int) -> Linear:
         return stack.experts[index] if isinstance(stack, _Unstacked) else super()._expert(stack, index)
@@ -139,10 +158,10 @@ class CpuBackend(Backend):
         groups = ids.flatten().bincount(minlength=len(first.weight)), len(first.weight)
         rows = self._multiply("grouped_linear", x.index_select(0, picks // ids.shape[1]), first, *groups)
         rows = self.activate(rows, weights.activation, weights.gated)
-        rows = self._multiply("grouped_linear", rows, second, *groups)
+        rows = self._multiply("grouped_linear", rows, second, *groups).to(self._element)
         out = rows.new_empty(x.shape)
         self._call("weighted_sum", out, rows, picks.argsort(), shares.contiguous(), *ids.shape, x.shape[1])
-        return out
+        return out.to(self.dtype)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         assert residual.is_contiguous()
@@ -303,6 +322,13 @@ class CpuBackend(Backend):
     def _call(self, kernel: str, *arguments: Tensor | float | None) -> int:
         """Every kernel but attention takes pointers, floats and 64-bit integers, then the thread count."""
         return int(getattr(self._library, kernel)(*map(_to_c, arguments), c_int64(torch.get_num_threads())))
+
+
+def _linear_layer(
+    dtype: torch.dtype, target: str, product: str, weight: Tensor
+) -> Callable[[Tensor], Tensor]:
+    backend = CpuBackend(dtype, target, product)
+    return partial(backend.linear, layer=backend.pack(weight))
 
 
 def _to_c(argument: Tensor | float | None) -> c_void_p | c_float | c_int64:

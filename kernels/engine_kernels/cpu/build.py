@@ -40,15 +40,21 @@ def supported_targets() -> list[str]:
     return targets[targets.index(best) :]
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longscore"
+
+
 @functools.cache
-def load_library(target: str) -> ctypes.CDLL:
+def load_library(target: str, only: Path | None = None) -> ctypes.CDLL:
+    """All the kernels, or `only` one C file that uses their headers."""
     flags = (*_FLAGS, *_TARGET_FLAGS[target])
-    sources = sorted(Path(__file__).parent.glob("*.[ch]"))
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("*.h")), *([only] if only else sorted(folder.glob("*.c")))]
     # Unlike nodes often share a home folder, so the name holds all that the binary depends on.
     digest = hashlib.sha256(repr((flags, platform.machine(), platform.libc_ver())).encode())
     for source in sources:
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longscore"
+    cache = cache_folder()
     library = cache / f"kernels-{target}-{digest.hexdigest()[:16]}.so"
     try:
         if not library.exists():

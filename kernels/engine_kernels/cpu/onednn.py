@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN, where linear.c is not used. PyTorch's operators for this are private."""
+"""Linear layers through oneDNN, on a CPU where it is fastest. PyTorch's operators for this are private."""
 
 import torch
 from torch import Tensor
