@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from math import exp, fsum, inf
+from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias
 
 from engine.errors import InputError
@@ -35,7 +36,10 @@ def token_ids(ids: Any, name: str) -> Sequence[int]:
 
 @dataclass(frozen=True, init=False)
 class Generate:
-    """A request to continue `tokens` greedily. `method` is another name for `scaling`.
+    """A request to continue `tokens`. `method` is another name for `scaling`.
+
+    At a `temperature` of 0 each token is the likeliest one. Above 0 it is sampled, from among those that
+    `top_k` and then `top_p` leave. The random numbers depend only on `seed` and the prompt.
 
     `context_len` says where the context ends and the question begins, by default at the prompt's end. Only
     eviction, codecs and sparse attention look at it.
@@ -52,6 +56,10 @@ class Generate:
     # Given the text so far, whether the rest is of no use. Past 128 tokens it is not asked at every one.
     stop_when: Callable[[str], bool] | None
     context_len: int | None
+    temperature: float
+    top_p: float | None  # keeps the fewest likeliest ids whose probabilities add up to this
+    top_k: int | None  # keeps so many of the likeliest ids
+    seed: int
 
     def __init__(
         self,
@@ -65,6 +73,10 @@ class Generate:
         repetition_penalty: float = 1.0,
         stop_when: Callable[[str], bool] | None = None,
         context_len: int | None = None,
+        temperature: float = 0.0,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int = 0,
         method: str | None = None,
     ) -> None:
         vars(self).update(
@@ -77,6 +89,10 @@ class Generate:
             repetition_penalty=repetition_penalty,
             stop_when=stop_when,
             context_len=context_len,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
         )
         if not self.tokens:
             raise InputError("a prompt needs at least one token")
@@ -88,6 +104,20 @@ class Generate:
             raise InputError(f"repetition_penalty must be a finite number above 0, not {repetition_penalty}")
         if isinstance(stop_strings, str) or not all(self.stop_strings):
             raise InputError(f"stop_strings must be a list of non-empty strings, not {self.stop_strings!r}")
+        self._check_sampling()
+
+    def _check_sampling(self) -> None:
+        temperature, top_p, top_k = self.temperature, self.top_p, self.top_k
+        if not (isinstance(temperature, Real) and 0 <= temperature < inf):
+            raise InputError(f"temperature must be a finite number, 0 or above, not {temperature!r}")
+        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
+            raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+        if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 1):
+            raise InputError(f"top_k must be a whole number, at least 1, not {top_k!r}")
+        if not isinstance(self.seed, Integral):
+            raise InputError(f"seed must be a whole number, not {self.seed!r}")
+        if not temperature and (top_p or top_k):
+            raise InputError(f"{'top_p' if top_p else 'top_k'} does nothing without a temperature above 0")
 
     @property
     def method(self) -> str:

@@ -117,11 +117,15 @@ class Decoding:
     stop_strings: tuple[str, ...] = ()
     repetition_penalty: float = 1.0
     stop_when: StopRule | None = field(default=None, compare=False)
+    temperature: float = 0.0  # at 0 decoding is greedy, and the fields below are not set
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int = 0  # another for each sample and draw, and the same under every method. Below 2**31
 
 
 @dataclass(frozen=True)
 class Question:
-    """A prompt to continue greedily."""
+    """A prompt to continue."""
 
     record: Record
     tokens: Sequence[int]
