@@ -17,7 +17,7 @@ class NumericalError(ArithmeticError):
 
 
 class ProcessLost(RuntimeError):
-    """A rank has gone, or every worker has, so the run cannot go on."""
+    """A rank has gone, or every worker or the server has, so the run cannot go on."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -13,6 +13,8 @@ DEFAULT_MODEL = "EleutherAI/pythia-160m"
 # Each is also a keyword of `Engine`.
 OF_A_MODEL = ("revision", "tokenizer", "trained_length", "rope_ratio", "trust_remote_code", "dtype")
 OF_THE_ENGINE = ("device", "backend", "eager", "chunk_size", "memory_limit", "tp")
+OF_A_SERVER = ("endpoint", "api_key_env", "concurrency")  # of a served model, beside some of OF_A_MODEL
+DEFAULT_CONCURRENCY = 8
 _WHOLE = 2**40  # more tokens than any step holds
 
 

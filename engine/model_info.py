@@ -37,6 +37,7 @@ class ModelInfo(Vocabulary):
     ) -> None:
         self.checkpoint = Checkpoint(model, revision, adapter, rope_ratio, trained_length)
         self.config = self.checkpoint.config
+        self.quantization = self.checkpoint.quantization
         self.window = self.config.positions.window
         self._tokenizer_source = None if tokenizer is None else os.fspath(tokenizer)
         self._trust_remote_code = trust_remote_code

@@ -63,7 +63,7 @@ class Chat:
             raise SuiteError(
                 f"--thinking needs the checkpoint's chat template, and the format is '{self.name}'"
             )
-        if thinking and not has_thinking(tokenizer):
+        if thinking and not (tokenizer.is_served or has_thinking(tokenizer)):
             log.warning("The chat template has no sign of thinking. Check that --thinking suits this model.")
         if self.name not in ("checkpoint", "none") and not tokenizer.has_chat_template:
             log.warning(

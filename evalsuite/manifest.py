@@ -27,6 +27,7 @@ class _Model(TypedDict):
     tokenizer: str
     dtype: str
     quantization: NotRequired[str]
+    endpoint: NotRequired[str]
     window: int
     methods: NotRequired[dict[str, str]]
     cuts_prompts: NotRequired[dict[str, bool]]

@@ -8,6 +8,10 @@ from evalsuite.samples import Question
 
 class Tokenizer(Protocol):
     @property
+    def is_served(self) -> bool:
+        """Whether the model is behind a chat API, which takes only messages."""
+
+    @property
     def bos_ids(self) -> list[int]: ...
     @property
     def eos_id(self) -> int | None: ...

@@ -113,6 +113,8 @@ class Prompter:
         self._tokenizer = model.tokenizer
         self._options = options
         at_once = at_once or options.mode == "likelihood"
+        self._is_served = model.tokenizer.is_served  # its server then wraps every prompt, whatever the suite
+        chat_format = None if self._is_served else chat_format
         self.chat = Chat(model.tokenizer, options.chat_format or chat_format, bool(options.thinking), at_once)
         self._thinking = (options.thinking or THINKING_BUDGET) if self.chat.thinking else None
         self._stop_ids = tuple(sorted(model.stop_ids | self.chat.stop_ids))
@@ -121,7 +123,7 @@ class Prompter:
     @property
     def protocol(self) -> dict[str, object]:
         return {
-            "chat_format": self.chat.name,
+            "chat_format": "server" if self._is_served else self.chat.name,
             "mode": self._options.mode,
             "thinking": self._thinking,
             "max_length": self._max_length,
@@ -146,6 +148,7 @@ class Prompter:
         stop_when: StopRule | None = None,
     ) -> Question:
         """`question` is the end of `text`, after its context."""
+        wrapped = wrapped or self._is_served
         record, ids, boundary = self._encode(record, text, question, wrapped, answer_prefix)
         return self.ask(record, ids, budget, context_len=boundary, wrapped=wrapped, stop_when=stop_when)
 

@@ -72,6 +72,8 @@ class Record:
     cut_tokens: int | None = None
     past_window: bool | None = None
     output_tokens: int | None = None
+    served_prompt_tokens: int | None = None  # as a server counted them
+    served_model: str | None = None  # as a server named it
     raw_output: str | None = None
     unfinished_thought: bool | None = None
     scored_tokens: int | None = None

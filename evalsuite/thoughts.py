@@ -51,4 +51,4 @@ def after_thought(tokenizer: Tokenizer, opened: Marks | None, text: str, ids: Se
             return tokenizer.decode(ids[ids.index(end_id) + 1 :]).lstrip("\n")
         if marks.end in text:
             return text.partition(marks.end)[2].lstrip("\n")
-    return None if opened or any(marks.start in marked for marks in _PAIRED) else text
+    return None if opened or any(marks.start in marked + text for marks in _PAIRED) else text

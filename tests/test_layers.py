@@ -22,6 +22,7 @@ LAYERS = [
     "engine.workers",
     "evalsuite",
     "engine.flags",
+    "engine.clients",
     "engine.eval",
     "engine.check",
     "engine.tune",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
+from engine.clients.served_info import ServedInfo
 from engine.eval.compression import tasks_without_boundary
 from engine.eval.model_run import ModelRun
 from evalsuite.workload import Workload
@@ -26,9 +27,12 @@ def print_header(name: str, parts: Sequence[ModelRun], status: Console) -> None:
 
     engine = parts[0].engine
     say("model", f"{name}, window {engine.window:,} tokens")
-    if quantization := parts[0].info.checkpoint.quantization:
+    if quantization := parts[0].info.quantization:
         say("weights", quantization.describe(engine.dtype))
-    say("engine", f"{engine.dtype} on {engine.device}, backend {engine.backend}")
+    if isinstance(info := parts[0].info, ServedInfo):
+        say("server", f"{info.server.url}, up to {info.concurrency} requests at a time")
+    else:
+        say("engine", f"{engine.dtype} on {engine.device}, backend {engine.backend}")
     listed: list[str] = []
     for part in parts:
         methods = [_describe_method(part, method) for method in part.methods]

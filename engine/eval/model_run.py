@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.console import Console
 
+from engine.clients.served_info import ServedInfo
 from engine.errors import DoesNotFit
 from engine.eval.background import for_each_in_background
 from engine.eval.compression import boundary_under, refuse_short_contexts
@@ -94,7 +95,7 @@ class ModelRun:
 
     def _check_fit(self, method: str, samples: Sequence[Sample]) -> str:
         """Refuses the run if a sample cannot be run. Returns the attention kernels of the longest."""
-        if not self._lacks_summaries:
+        if isinstance(self.info, ModelInfo) and not self._lacks_summaries:
             refuse_short_contexts(self.info, self.chains[method], samples)
         kinds = group_by(samples, lambda sample: isinstance(sample, Question)).items()
         longest = sorted((max(sample.total_len for sample in group), generates) for generates, group in kinds)
@@ -176,7 +177,7 @@ class ModelRun:
             return [method for method in wanted(source) if not self.is_done(source, method)]
 
         def labelled(sample: Sample, method: str) -> Sample:
-            own: dict[str, Any] = {"scaling": method, "attention": self.attention[method]}
+            own: dict[str, Any] = {"scaling": method, "attention": self.attention[method] or None}
             boundary = boundary_under(self.chains[method], sample)
             return replace(sample, record=replace(sample.record, boundary=boundary, **own, **labels))
 
@@ -269,15 +270,17 @@ def _checkpoint_settings(model: SweepModel, preview: bool) -> dict[str, Any]:
     if not preview:
         settings |= {"fingerprint": model.sampled_fingerprint(), "full_fingerprint": engine.fingerprint}
     settings["tokenizer"] = engine.tokenizer.fingerprint
-    if quantization := model.info.checkpoint.quantization:
+    if quantization := model.info.quantization:
         settings["quantization"] = quantization.name
+    if isinstance(model.info, ServedInfo):
+        settings["endpoint"] = model.info.server.url
     # The run itself may be on another device, where `auto` means another dtype.
     if not preview or model.spec.settings.get("dtype", "auto") != "auto":
         settings["dtype"] = engine.dtype
     return settings | {"window": engine.window} | ({"named": True} if model.spec.named else {})
 
 
-def _distinct(specs: Sequence[str], info: ModelInfo) -> dict[str, str]:
+def _distinct(specs: Sequence[str], info: ModelInfo | ServedInfo) -> dict[str, str]:
     """Each method's description, under the first of the specs that spell it."""
     descriptions = {spec: info.describe(spec) for spec in specs}
     for spec, first in first_spellings(descriptions).items():

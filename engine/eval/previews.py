@@ -20,6 +20,7 @@ from engine.flags import OF_THE_ENGINE
 from engine.language_model import LanguageModel
 from engine.methods.facets import SELECTION
 from engine.methods.spec import Chain
+from engine.model_info import ModelInfo
 from engine.runtime.core import EngineCore
 from engine.runtime.memory import gibibytes
 from evalsuite.results import group_by
@@ -27,6 +28,7 @@ from evalsuite.samples import Choice, Question, Sample, Window
 from evalsuite.terminal import console
 
 _COUNTS = ("samples", "done", "failed", "missing", "prompt_tokens", "output_budget")
+_TIMES = ("least_seconds", "most_seconds")
 
 
 def show_prompts(sweep: Sweep) -> None:
@@ -57,7 +59,7 @@ def _show(sample: Sample, engine: LanguageModel, needs_boundary: bool) -> None:
         print(f"question: {question or 'none follows the context'}")
     if isinstance(sample, Question):
         stops = (f"{id} {decode([id], special_tokens=True)!r}" for id in sample.decoding.stop_ids)
-        print(f"output budget: {sample.decoding.max_new_tokens}\nstop ids: {', '.join(stops)}")
+        print(f"output budget: {sample.decoding.max_new_tokens}\nstop ids: {', '.join(stops) or 'none'}")
     if isinstance(sample, Choice):
         print(f"continuations: {', '.join(repr(decode(ids)) for ids in sample.continuations.values())}")
     print(f"--- prompt\n{decode(sample.tokens, special_tokens=True)}\n--- end of prompt")
@@ -69,11 +71,14 @@ def dry_run(sweep: Sweep) -> None:
     for spec in sweep.models:
         model = SweepModel(spec)
         engine, settings = model.engine, spec.settings
-        core = open_core(
-            model.info, engine.dtype, **{key: settings[key] for key in OF_THE_ENGINE if key in settings}
-        )
-        notes.append(f"{spec.name}: {engine.dtype} on {engine.device}, backend {engine.backend}")
-        if quantization := model.info.checkpoint.quantization:
+        core = None
+        if isinstance(model.info, ModelInfo):
+            of_the_engine = {key: settings[key] for key in OF_THE_ENGINE if key in settings}
+            core = open_core(model.info, engine.dtype, **of_the_engine)
+            notes.append(f"{spec.name}: {engine.dtype} on {engine.device}, backend {engine.backend}")
+        else:
+            notes.append(f"{spec.name} is served, so its cache and time are unknown, and not in the total.")
+        if quantization := model.info.quantization:
             notes.append(f"Its weights are {quantization.describe(engine.dtype)}.")
         if any(Chain.parse(method).of_facet(SELECTION) for method in spec.methods):
             notes.append("Sparse attention is given the time of dense, since only a run shows its density.")
@@ -82,7 +87,9 @@ def dry_run(sweep: Sweep) -> None:
                 part = ModelRun(model, suite, run.folder, sweep.flags.shard, preview=True)
                 part.check_folder()
                 rows += [{"suite": suite.name} | row for row in _rows(part, core)]
-    total = {key: sum(row[key] for row in rows) for key in (*_COUNTS, "least_seconds", "most_seconds")}
+    total = {key: sum(row[key] for row in rows) for key in _COUNTS}
+    if timed := [row for row in rows if _TIMES[0] in row]:
+        total |= {key: sum(row[key] for row in timed) for key in _TIMES}
     out = console(sys.stderr if sweep.flags.json else sys.stdout)
     out.print(_table(rows, total), *notes, sep="\n")
     out.print(
@@ -94,8 +101,8 @@ def dry_run(sweep: Sweep) -> None:
         print(json.dumps({"dry_run": rows, "total": total}, indent=1))
 
 
-def _rows(part: ModelRun, core: EngineCore) -> list[dict[str, Any]]:
-    """Builds the missing samples a round at a time, to count their tokens."""
+def _rows(part: ModelRun, core: EngineCore | None) -> list[dict[str, Any]]:
+    """Builds the missing samples a round at a time, to count their tokens. A served model has no `core`."""
     known = group_by(part.own_records(), lambda record: record.scaling)
     rows: dict[str, dict[str, Any]] = {}
     for method, arm in part.arms.items():
@@ -103,13 +110,15 @@ def _rows(part: ModelRun, core: EngineCore) -> list[dict[str, Any]]:
         done = len(known[method]) - failed
         labels = {"model": arm.model, "scaling": arm.scaling, "context": arm.context, "method": arm.method}
         counts = dict(zip(_COUNTS, (samples, done, failed, samples - done, 0, 0), strict=True))
-        rows[method] = labels | counts | vars(Estimate(0, 0, 0))
+        rows[method] = labels | counts | (vars(Estimate(0, 0, 0)) if core else {})
     for of_round in part.rounds(part.drafts, lambda source: part.methods):
         for method, missing in group_by(of_round, lambda sample: sample.record.scaling).items():
             row = rows[method]
-            estimated = estimate(core, [request for sample in missing for request in requests_for(sample)])
             row["prompt_tokens"] += sum(len(sample.tokens) for sample in missing)
             row["output_budget"] += sum(sample.total_len - len(sample.tokens) for sample in missing)
+            if not core:
+                continue
+            estimated = estimate(core, [request for sample in missing for request in requests_for(sample)])
             row["cache_bytes"] = max(row["cache_bytes"], estimated.cache_bytes)
             row["least_seconds"] += estimated.least_seconds
             row["most_seconds"] += estimated.most_seconds
@@ -123,7 +132,7 @@ def _table(rows: list[dict[str, Any]], total: dict[str, Any]) -> Table:
     for column in table.columns:
         column.overflow = "fold"
     for row in [*rows, {"model": "total", "suite": "", "method": ""} | total]:
-        time = " to ".join(dict.fromkeys(clock(row[key]) for key in ("least_seconds", "most_seconds")))
+        time = " to ".join(dict.fromkeys(clock(row[key]) for key in _TIMES if key in row))
         cache = gibibytes(row["cache_bytes"]) if row.get("cache_bytes") else ""
         table.add_row(
             row["model"], row["suite"], row["method"], *(f"{row[key]:,}" for key in _COUNTS), cache, time

@@ -84,7 +84,13 @@ def evaluate(sweep: Sweep) -> int:
 
 def _run_all(sweep: Sweep, runs: Sequence[SuiteRun], status: Console) -> None:
     # A bad config or method of any model is reported before the first one runs.
-    for model in [SweepModel(spec, sweep.flags.workers) for spec in sweep.models]:
+    models = [SweepModel(spec, sweep.flags.workers) for spec in sweep.models]
+    # So is a wrong URL or key, unless the server has answered before, and so may have no more to do.
+    known = {name for each in sweep.folders if each and each.exists for name in each.manifest()["models"]}
+    for model in models:
+        if model.spec.is_served and model.spec.name not in known:
+            model.engine.load()
+    for model in models:
         with model:
             _run_model(sweep, model, runs, status)
 

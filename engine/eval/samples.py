@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from engine import Completion, Generate, LogProbs, Score
+from engine.clients.chat_api import Reply
 from engine.errors import DoesNotFit, InputError
 from engine.language_model import LanguageModel
 from engine.methods.facets import EVICTION
@@ -43,7 +44,8 @@ class SuiteModel:
     def check(self, length: int) -> None:
         for method in self._methods:
             try:
-                self._engine.check(length, method, generates=False)
+                # A score needs less memory than an output, but a server gives none.
+                self._engine.check(length, method, generates=self.tokenizer.is_served)
             except DoesNotFit:
                 if not self._preview:
                     raise
@@ -178,23 +180,40 @@ def _finished(sample: Sample, results: Sequence[Completion | LogProbs], window: 
     else:
         assert isinstance(results[0], Completion)
         record = sample.answered(results[0].text, results[0].tokens, results[0].stop_reason)
+        if isinstance(results[0], Reply):
+            record = _as_served(record, results[0])
     usages = [result.usage for result in results]
     cut = max(usage.cut_tokens for usage in usages)
     if cut and record.first_output is None:
         record = replace(
             record, prompt_tokens=len(sample.tokens) - cut, cut_tokens=(record.cut_tokens or 0) + cut
         )
+    is_past = len(sample.tokens) - cut + (record.output_tokens or 0) > window
+    record = replace(record, past_window=record.past_window or is_past)
+    if isinstance(results[0], Reply):  # what it cost the server is unknown
+        return record
     # The record of a follow-up already holds the figures of the long question before it.
     if record.first_output is None:
         record = _with_costs(record, max(usages, key=lambda usage: usage.kept_bytes))
     choosing = total_time([record.selection_seconds, *(usage.selection_seconds for usage in usages)])
     return replace(
         record,
-        past_window=record.past_window or len(sample.tokens) - cut + (record.output_tokens or 0) > window,
         seconds=round((record.seconds or 0) + sum(usage.seconds for usage in usages), 6),
         selection_seconds=choosing and round(choosing, 6),
         cache_bytes=max(record.cache_bytes or 0, *(usage.cache_bytes for usage in usages)),
         peak_bytes=max(record.peak_bytes or 0, *(usage.peak_bytes for usage in usages)),
+    )
+
+
+def _as_served(record: Record, reply: Reply) -> Record:
+    return replace(
+        record,
+        raw_output=None if reply.whole_output == record.pred else reply.whole_output,
+        unfinished_thought=reply.unfinished_thought or None,
+        output_tokens=reply.output_tokens,
+        # The record of a follow-up is about the long prompt before it.
+        served_prompt_tokens=record.served_prompt_tokens or reply.prompt_tokens,
+        served_model=reply.model,
     )
 
 

@@ -1,4 +1,4 @@
-"""One model of a sweep, with whatever answers its requests: an engine here, or engines on Ray's workers."""
+"""One model of a sweep, with whatever answers its requests: an engine here, Ray's workers, or a server."""
 
 import gc
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from engine.api import Engine
+from engine.clients.served_info import ServedInfo
 from engine.eval.sweep import ModelSpec
 from engine.language_model import LanguageModel
 from engine.model_info import ModelInfo
@@ -15,20 +16,28 @@ class SweepModel:
     """Making one refuses a bad config or method. Its weights and workers last while it is entered."""
 
     engine: LanguageModel
+    info: ModelInfo | ServedInfo
+    # What run folders of format 1 know a model by. It is read where the weights are.
+    sampled_fingerprint: Callable[[], str]
 
     def __init__(self, spec: ModelSpec, workers: int | None = None, **changes: Any) -> None:
-        self.spec, self.workers = spec, workers
-        self.info = info = ModelInfo.of(spec.settings)
+        self.spec, self.workers = spec, None if spec.is_served else workers
+        self.info = info = ServedInfo(spec.settings) if spec.is_served else ModelInfo.of(spec.settings)
         for method in spec.methods:
             info.describe(method)
         self._exits = ExitStack()
-        # What run folders of format 1 know a model by. It is read where the weights are.
-        self.sampled_fingerprint: Callable[[], str] = lambda: info.checkpoint.sampled_fingerprint
+        if isinstance(info, ServedInfo):
+            from engine.clients.endpoint import Endpoint  # which imports openai
+
+            self.engine = Endpoint(info)
+            self.sampled_fingerprint = lambda: self.engine.fingerprint
+            return
+        self.sampled_fingerprint = lambda: info.checkpoint.sampled_fingerprint
         if not workers:
             self.engine = Engine(**(spec.settings | changes))
 
     def __enter__(self) -> Self:
-        if self.workers:
+        if self.workers and isinstance(self.info, ModelInfo):
             from engine.workers.ray_engine import RayEngine  # which imports Ray
 
             remote = self._exits.enter_context(

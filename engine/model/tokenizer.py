@@ -26,6 +26,8 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 class Tokenizer:
+    is_served = False  # whether its model is behind a chat API, which applies a template of its own
+
     def __init__(self, folder: Path, name: str, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 

@@ -8,7 +8,9 @@ from evalsuite.samples import SKIPPED
 
 def remarks(study: Study) -> list[str]:
     found = [
-        f"Model: {entry.model}, {entry.settings.get('dtype')}, trained window {entry.window:,} tokens."
+        f"Model: {entry.model}, served at {url}, with a window given as {entry.window:,} tokens."
+        if (url := entry.settings.get("endpoint"))
+        else f"Model: {entry.model}, {entry.settings.get('dtype')}, trained window {entry.window:,} tokens."
         for entry in study.entries
         if entry.window
     ]

@@ -69,6 +69,11 @@ class Suite(ABC):
         """The options that `score` depends on, with their defaults filled in."""
         return {}
 
+    @property
+    def needs_log_probs(self) -> str | None:
+        """The part of it that scores given tokens, in the words of the flags. None if it only generates."""
+        return "--mode likelihood" if self.options.mode == "likelihood" else None
+
     def in_order(self, lengths: Iterable[Length]) -> list[Length]:
         return sorted(lengths, key=lambda length: self.bins.index(length) if self.bins else int(length or 0))
 

@@ -31,6 +31,10 @@ class Divergence(Suite):
             self.baseline = options.divergence_from
         self._text = Perplexity(replace(options, tasks=None, divergence_from=None))
 
+    @property
+    def needs_log_probs(self) -> str:
+        return f"--suite {self.name}"
+
     def read(self) -> None:
         self._text.read()
 

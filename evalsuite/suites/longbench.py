@@ -92,7 +92,9 @@ class LongBench(Benchmark):
                 wrapped=task.wrapped,
                 stop_when=task.stop_rule,
             )
-            return _stop_at_newline(question, model) if record.task == "samsum" else question
+            # A server takes no stop ids. Only the first line of its output is scored in any case.
+            stops = record.task == "samsum" and not model.tokenizer.is_served
+            return _stop_at_newline(question, model) if stops else question
 
         prompts = self.in_context(self._prompts, model)
         return self.workload(prompts, ask, {"templates": self._templates.label} | prompter.protocol)

@@ -77,6 +77,10 @@ class Perplexity(Suite):
                 "tokens of a window are then scored, and all before them is the context"
             )
 
+    @property
+    def needs_log_probs(self) -> str:
+        return f"--suite {self.name}"
+
     def read(self) -> None:
         documents = [text for source in self.options.data or () for text in self._read_source(source)]
         if not self.options.data:

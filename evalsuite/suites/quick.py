@@ -31,6 +31,12 @@ class Quick(Suite):
     def expect_compression(self, method: str) -> None:
         self.has_boundary = True
 
+    @property
+    def needs_log_probs(self) -> str | None:
+        return (
+            "the perplexity of the quick suite (try --suite passkey)" if "perplexity" in self.tasks else None
+        )
+
     def read(self) -> None:
         for task in self.tasks:
             self._parts[task].read()

@@ -141,6 +141,7 @@ def test_a_tokenizer_whose_tokens_cross_spaces_gets_its_own_ids(reader, generate
     reader.tokenizer = SimpleNamespace(
         fingerprint="crossing",
         has_chat_template=False,
+        is_served=False,
         encode=lambda text, **flags: merged(own.encode(text, **flags)),
     )
     [sample] = generate("niah_single_1", limit=1).samples

@@ -1,0 +1,1 @@
+"""Models that a server runs, behind the chat API that OpenAI defined."""

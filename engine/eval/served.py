@@ -1,0 +1,48 @@
+"""Checks a sweep's served models against its flags and suites, before any model loads."""
+
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from engine.clients.limits import NO_LOG_PROBS, refuse_unless_prompt_method
+from engine.clients.server import Server
+from engine.errors import InputError
+from engine.flags import OF_A_SERVER, OF_THE_ENGINE
+from engine.model.hub import is_local
+from evalsuite.options import flag
+from evalsuite.suites.base import Suite
+
+_OF_LOCAL_WEIGHTS = ("revision", "rope_ratio", "dtype", *OF_THE_ENGINE)
+
+
+def refuse_unused(models: Sequence[Mapping[str, Any]], workers: int | None) -> None:
+    """Where a sweep has both kinds of model, each takes the settings that apply to it."""
+    given = {key for settings in models for key in settings} | ({"workers"} if workers else set())
+    served = ["endpoint" in settings for settings in models]
+    if not any(served) and (unused := given.intersection(OF_A_SERVER)):
+        raise InputError(f"{flag(min(unused))} needs --endpoint")
+    if all(served) and (unused := given.intersection((*_OF_LOCAL_WEIGHTS, "workers"))):
+        raise InputError(f"{flag(min(unused))} does not apply to --endpoint, whose server runs the model")
+
+
+def check_served(settings: Mapping[str, Any], methods: Sequence[str], suites: Sequence[Suite]) -> None:
+    Server.at(settings["endpoint"], settings.get("api_key_env"))
+    name = settings["model"]
+    if not find_spec("openai"):
+        raise InputError("--endpoint needs the openai client: pip install 'longscore[endpoint]'")
+    if settings.get("adapter"):
+        raise InputError("--adapter does not apply to --endpoint; have the server load it, and give its name")
+    for method in methods:
+        refuse_unless_prompt_method(method)
+    for suite in suites:
+        if what := suite.needs_log_probs:
+            raise InputError(f"{name} is served, so it cannot run {what}: {NO_LOG_PROBS}")
+        if suite.options.chat_format not in (None, "checkpoint"):
+            raise InputError(f"--chat-format does not apply to {name}, whose server applies its own template")
+    missing = []
+    if not (settings.get("tokenizer") or "/" in name or is_local(name)):
+        missing.append("--tokenizer ID_OR_DIR, by which prompts are measured and cut")
+    if not settings.get("trained_length"):
+        missing.append("--trained-length N, the most tokens that its server takes")
+    if missing:
+        raise InputError(f"{name} is served, so it needs {', and '.join(missing)}")
