@@ -5,9 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from engine.clients.messages import MessageTokenizer
-from engine.clients.server import Server
+from engine.clients.server import DEFAULT_CONCURRENCY, Server
 from engine.errors import InputError
-from engine.flags import DEFAULT_CONCURRENCY
 from engine.methods.facets import PROMPT, Pieces
 from engine.methods.positions.plan import Context
 from engine.methods.spec import Chain

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 from engine.errors import InputError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
+DEFAULT_CONCURRENCY = 8
 _TELLING = 8  # characters. A shorter key is a placeholder, such as vLLM's EMPTY, and may be part of any text
 _HIDDEN = "[key]"
 

@@ -7,7 +7,8 @@ from typing import Any
 from engine.clients.limits import NO_LOG_PROBS, refuse_unless_prompt_method
 from engine.clients.server import Server
 from engine.errors import InputError
-from engine.flags import OF_A_SERVER, OF_THE_ENGINE
+from engine.eval.settings import OF_A_SERVER, Settings
+from engine.flags import OF_THE_ENGINE
 from engine.model.hub import is_local
 from evalsuite.options import flag
 from evalsuite.suites.base import Suite
@@ -15,12 +16,23 @@ from evalsuite.suites.base import Suite
 _OF_LOCAL_WEIGHTS = ("revision", "rope_ratio", "dtype", *OF_THE_ENGINE)
 
 
-def refuse_unused(models: Sequence[Mapping[str, Any]], workers: int | None) -> None:
+def server_settings(settings: Settings) -> dict[str, Any]:
+    """Of one pair. A local model has none."""
+    if settings.endpoint is None:
+        return {}
+    if not settings.model:
+        raise InputError("--endpoint needs --model, which is the model's name on the server")
+    return {key: value for key in OF_A_SERVER if (value := getattr(settings, key)) is not None}
+
+
+def refuse_unused(sweep: Settings, models: Sequence[Mapping[str, Any]]) -> None:
     """Where a sweep has both kinds of model, each takes the settings that apply to it."""
-    given = {key for settings in models for key in settings} | ({"workers"} if workers else set())
+    given = {key for table in (sweep.given, *sweep.pairs) for key, each in table.items() if each.value}
     served = ["endpoint" in settings for settings in models]
     if not any(served) and (unused := given.intersection(OF_A_SERVER)):
         raise InputError(f"{flag(min(unused))} needs --endpoint")
+    if any(served) and sweep.card:
+        raise InputError("--card plans the memory of a local model, so it does not apply to --endpoint")
     if all(served) and (unused := given.intersection((*_OF_LOCAL_WEIGHTS, "workers"))):
         raise InputError(f"{flag(min(unused))} does not apply to --endpoint, whose server runs the model")
 
