@@ -49,4 +49,5 @@ class SweepModel:
     def __exit__(self, *_: object) -> None:
         self._exits.close()
         del self.engine
-        gc.collect()  # frees the weights before the next model loads
+        if not self.spec.is_served:
+            gc.collect()  # frees the weights before the next model loads
