@@ -47,7 +47,9 @@ class Pair:
         if one.imported or other.imported:
             return ["the program that made it; an imported run's templates and truncation are unknown"]
         found = []
-        if not self.same_model:
+        if not self.same_model and any("endpoint" in e.settings for e in (one, other)):
+            found.append("the model, or how it is run: a server shows neither its weights nor its template")
+        elif not self.same_model:
             mine, theirs = (
                 e.checkpoint | {"chat format": e.protocol.get("chat_format")} for e in (one, other)
             )

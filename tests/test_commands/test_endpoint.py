@@ -303,6 +303,23 @@ def test_a_generated_prompt_fills_its_length_with_the_template(served, server, c
     assert first["messages"][0]["content"].splitlines()[-1].startswith("The secret")
 
 
+def test_summaries_and_a_second_pass_are_asked_of_the_server(served, server):
+    server.answer = lambda text: completion("GIST", reasoning="hmm")
+    assert served("--context", "summarize", out=()).status == 0
+    assert server.samples[-1]["messages"][0]["content"] == "1. GIST"
+    row = {"_id": "a", "context": "DOCUMENT", "question": "?", "answer": "B", "domain": "Single-Document QA"}
+    row |= {"sub_domain": "Legal", "difficulty": "easy", "length": "short"}
+    write_rows(Path("v2.jsonl"), [row | {f"choice_{letter}": letter for letter in "ABCD"}])
+    server.answer = lambda text: completion(
+        "The correct answer is (B)" if "GIST" in text else "GIST", usage={"prompt_tokens": len(text)}
+    )
+    flags = "--suite", "longbench-v2", "--data", "v2.jsonl", "--prompts", "builtin", "--mode", "cot"
+    assert served(*flags).status == 0
+    sample, first = samples()["a"], server.samples[-2]["messages"][0]["content"]
+    assert (sample["first_output"], sample["score"]) == ("GIST", 100)
+    assert sample["served_prompt_tokens"] == len(first)
+
+
 def pairs_config(server, checkpoint):
     Path("pairs.toml").write_text(
         f'suite = "custom"\ndata = "rows.jsonl"\ntemplate = "{{context}}"\nmax_new_tokens = 2\n'
