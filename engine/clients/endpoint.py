@@ -112,7 +112,7 @@ class Endpoint:
         """Requests are tasks on another thread's event loop, since a task can be cancelled at any time."""
         client = openai.AsyncOpenAI(
             base_url=self._server.url,
-            api_key=self._server.key or "none",  # the client insists on one
+            api_key=self._server.key_to_send(),
             timeout=_TIMEOUT,
             max_retries=RETRIES,
             # A redirect would send the prompts to a host that the user did not name.

@@ -24,7 +24,7 @@ class Server:
     def at(cls, url: str, key_variable: str | None = None) -> Self:
         """No refusal repeats an argument, since a user may have put the key in either."""
         key = os.environ.get(key_variable or KEY_VARIABLE, "").strip()
-        if key_variable and not key:
+        if key_variable and not (key or re.fullmatch(r"[A-Z_][A-Z0-9_]*", key_variable)):
             raise InputError("--api-key-env takes the name of an environment variable, and that one is unset")
         key_variable = key_variable or KEY_VARIABLE
         if not re.fullmatch(r"[!-~]*", key):
@@ -38,6 +38,12 @@ class Server:
                 f"The key is read from {key_variable}"
             )
         return cls(url.rstrip("/"), key_variable, key)
+
+    def key_to_send(self) -> str:
+        """Only now is a key needed: a preview, or a reader of the run's folder, may have none."""
+        if not self.key and self.key_variable != KEY_VARIABLE:
+            raise InputError(f"{self.key_variable}, which --api-key-env names, is not set")
+        return self.key or "none"  # many local servers want no key, but the client insists on one
 
     def without_key(self, output: str) -> str:
         return output.replace(self.key, _HIDDEN) if len(self.key) >= _TELLING else output

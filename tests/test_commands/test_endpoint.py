@@ -305,6 +305,7 @@ def test_a_generated_prompt_fills_its_length_with_the_template(served, server, c
 
 def test_summaries_and_a_second_pass_are_asked_of_the_server(served, server):
     server.answer = lambda text: completion("GIST", reasoning="hmm")
+    write_rows(Path("rows.jsonl"), [{"context": "a " * 500, "answers": ["x"]}])
     assert served("--context", "summarize", out=()).status == 0
     assert server.samples[-1]["messages"][0]["content"] == "1. GIST"
     row = {"_id": "a", "context": "DOCUMENT", "question": "?", "answer": "B", "domain": "Single-Document QA"}
@@ -351,7 +352,10 @@ def test_one_run_compares_a_local_model_with_a_served_one(
 
 
 def test_previews_send_nothing(served, server):
-    assert "--- prompt\n[user]\na\n--- end" in served("--show-prompt", out=()).out
+    assert (
+        "--- prompt\n[user]\na\n--- end"
+        in served("--show-prompt", "--api-key-env", "NO_SUCH_KEY", out=()).out
+    )
     total = json.loads(served("--dry-run", "--json", "--max-new-tokens", 5).out)["total"]
     assert total == {
         "samples": 3,
@@ -389,6 +393,7 @@ def test_a_folder_refuses_the_same_name_on_another_server(served):
         ("--adapter ./lora", "--adapter does not apply"),
         ("--dry-run --card 80GB", "--card"),
         (f"--api-key-env {KEY}", "that one is unset"),
+        ("--api-key-env NO_SUCH_KEY", "NO_SUCH_KEY, which --api-key-env names, is not set"),
         ("--endpoint 127.0.0.1/v1", "base URL"),
         (f"--endpoint URL?key={KEY}", "may hold no key"),
         (f"--endpoint URL/{KEY}", "may hold no key"),
