@@ -72,6 +72,8 @@ class Record:
     cut_tokens: int | None = None
     past_window: bool | None = None
     output_tokens: int | None = None
+    served_prompt_tokens: int | None = None  # as a server counted them
+    served_model: str | None = None  # as a server named it
     raw_output: str | None = None
     unfinished_thought: bool | None = None
     scored_tokens: int | None = None
@@ -117,11 +119,15 @@ class Decoding:
     stop_strings: tuple[str, ...] = ()
     repetition_penalty: float = 1.0
     stop_when: StopRule | None = field(default=None, compare=False)
+    temperature: float = 0.0  # at 0 decoding is greedy, and the fields below are not set
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int = 0  # another for each sample and draw, and the same under every method. Below 2**31
 
 
 @dataclass(frozen=True)
 class Question:
-    """A prompt to continue greedily."""
+    """A prompt to continue."""
 
     record: Record
     tokens: Sequence[int]

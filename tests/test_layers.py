@@ -24,6 +24,7 @@ LAYERS = [
     "engine.workers",
     "evalsuite",
     "engine.flags",
+    "engine.clients",
     "engine.eval",
     "engine.check",
     "engine.tune",

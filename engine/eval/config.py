@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from engine.errors import InputError
-from engine.eval.settings import METHOD_PREFIX, Given, Settings, Table
+from engine.eval.settings import METHOD_PREFIX, OF_A_SERVER, Given, Settings, Table
 from engine.flags import OF_A_MODEL
 from engine.methods.plugins import load_plugin
 from evalsuite.data.files import read_text
@@ -20,7 +20,8 @@ from evalsuite.settings import Setting, flag, settings_of
 from evalsuite.suites import SUITES
 
 OF_A_SUITE = frozenset(each.name for each in settings_of(Options))
-OF_A_PAIR = frozenset({"name", "model", "adapter", "scaling", "suite", *OF_A_MODEL})  # and the parameters
+# And the methods' parameters.
+OF_A_PAIR = frozenset({"name", "model", "adapter", "scaling", "suite", *OF_A_MODEL, *OF_A_SERVER})
 _NAME = Setting("", None, None, keys=("name",), name="name")  # of a pair
 
 

@@ -10,7 +10,17 @@ from typing import Any
 from engine.errors import InputError
 from engine.eval.config import OF_A_PAIR, OF_A_SUITE
 from engine.eval.folders import folders_for, refuse_other_perplexity, with_rules_of
-from engine.eval.settings import METHOD_PREFIX, OUTPUT, Given, Settings, Table, in_short, method_parameters
+from engine.eval.served import check_served, refuse_unused, server_settings
+from engine.eval.settings import (
+    METHOD_PREFIX,
+    OF_A_SERVER,
+    OUTPUT,
+    Given,
+    Settings,
+    Table,
+    in_short,
+    method_parameters,
+)
 from engine.flags import DEFAULT_MODEL, OF_A_MODEL, engine_settings
 from engine.methods.spec import Chain, split_values
 from evalsuite.errors import choose
@@ -32,11 +42,15 @@ class ModelSpec:
     """A model as it is to be loaded, and its methods."""
 
     name: str
-    settings: dict[str, Any]  # the arguments of `Engine`
+    settings: dict[str, Any]  # the arguments of `Engine`, and for a served model those of its server
     methods: list[str]
     only_suites: list[str] | None = None
     named: bool = False  # by the user, and not after its path
     given: Table = field(default_factory=dict)  # the settings that it was made from
+
+    @property
+    def is_served(self) -> bool:
+        return "endpoint" in self.settings
 
     def runs(self, suite: Suite) -> bool:
         return self.only_suites is None or suite.name in self.only_suites
@@ -70,6 +84,9 @@ def plan_sweep(settings: Settings) -> Sweep:
     if not models:
         raise InputError("no pair runs any of the suites of this run")
     suites = [each for each in suites if any(spec.runs(each[0]) for spec in models)]
+    refuse_unused(settings, [spec.settings for spec in models])
+    for spec in (spec for spec in models if spec.is_served):
+        check_served(spec.settings, spec.methods, [each[0] for each in suites if spec.runs(each[0])])
     folders = folders_for(settings.out, [each[0].name for each in suites])
     suites = [[with_rules_of(f, suite) for suite in each] for each, f in zip(suites, folders, strict=True)]
     for contexts, folder in zip(suites, folders, strict=True):
@@ -105,7 +122,8 @@ def _as_config(
         pair: dict[str, Any] = {"name": spec.name if spec.named else None}
         pair |= {key: spec.settings[key] for key in ("model", "adapter")} | {"scaling": spec.methods}
         pair |= {"suite": spec.only_suites and [name for name in spec.only_suites if name in suites]}
-        pairs.append({key: value for key, value in pair.items() if value} | written(spec.given, OF_A_MODEL))
+        own = written(spec.given, (*OF_A_MODEL, *OF_A_SERVER))
+        pairs.append({key: value for key, value in pair.items() if value} | own)
     # One job's shard, and what it prints, are not part of the sweep.
     common = [each.name for each in settings_of(Settings) if each.group != OUTPUT and each.name != "shard"]
     config = written(settings.given, (name for name in common if name not in OF_A_PAIR))
@@ -148,7 +166,7 @@ def _models(settings: Settings, suites: int) -> list[ModelSpec]:
         adapters: Sequence[str | None] = [*(grid.adapter or ())] or [None]
         for model, adapter in product(grid.model or [DEFAULT_MODEL], adapters):
             name = str(given_name or "+".join(filter(None, (model, adapter))))
-            keywords = {"model": model, "adapter": adapter} | engine_settings(grid)
+            keywords = {"model": model, "adapter": adapter} | engine_settings(grid) | server_settings(grid)
             way = _resolved(keywords), only
             if not given_name:
                 name = first_names.setdefault(repr(way), name)
