@@ -68,7 +68,7 @@ class Chat:
         self._system = [{"role": "system", "content": system}] if system else []
         if system:
             self._check_system()
-        if thinking and not has_thinking(tokenizer):
+        if thinking and not (tokenizer.is_served or has_thinking(tokenizer)):
             log.warning("The chat template has no sign of thinking. Check that --thinking suits this model.")
         if self.name not in ("checkpoint", "none") and not tokenizer.has_chat_template:
             log.warning(

@@ -62,13 +62,14 @@ def _lines(
 
     prompts = Prompts(run, flags.moved, flags.trust_remote_code)
     for group in group_by(records, lambda record: (record.model, record.context, record.source)).values():
+        draws = [draw for record in group for draw in record.each_draw]
         prompt: dict[str, str | None]
         try:
             prompt = {"prompt": prompts.of(group[0])}
         except NoPrompt as problem:
             prompt = {"prompt": None, "no_prompt": str(problem)}
             problems[str(problem)] += len(group)
-        yield from (json.dumps(values_of(record) | prompt) + "\n" for record in group)
+        yield from (json.dumps(values_of(record) | prompt) + "\n" for record in draws)
 
 
 def _write(file: Path, lines: Iterator[str]) -> None:

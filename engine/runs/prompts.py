@@ -78,6 +78,7 @@ class Prompts:
         table |= {"context": record.context or "full"} if "context" in table or record.context else {}
         # Whether a tokenizer's code may run is for the reader to say, not for the folder.
         pair = pair | {"scaling": "native", "trust_remote_code": self._trust_remote_code}
+        pair.pop("api_key_env", None)  # no server is asked
         config = {"suite": {name: table}, "pair": [pair]}
         if (key := json.dumps(config, default=str)) not in self._built:
             try:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from engine.clients.server import KEY_VARIABLE
 from engine.errors import InputError, NumericalError
 from engine.eval.cli import run_and_print
 from engine.eval.kept_commands import OF_THE_MACHINE, KeptCommand, kept_commands, versions
@@ -39,6 +40,8 @@ def main(arguments: Sequence[str], prog: str = "longscore rerun") -> int:
     )
     parser.add_argument("--scaling", "--method", nargs="+", metavar="SPEC", help="only these methods")
     add_moved_flag(parser)
+    help = "the folder's servers that may be sent requests, and your key"
+    parser.add_argument("--endpoint", nargs="+", default=[], metavar="URL", help=help)
     add_flags(parser, (each for each in settings_of(Settings) if each.name in OF_THE_MACHINE), as_text=True)
     command = [*prog.split(), *arguments]
     return run_command(lambda: _rerun(parser.parse_args(arguments), command), InputError, NumericalError)
@@ -85,6 +88,12 @@ def _commands(run: StoredRun, flags: argparse.Namespace) -> list[KeptCommand]:
                 s for s in pair["scaling"] if not flags.scaling or each.name_of(s) in flags.scaling
             ]:
                 pairs.setdefault(name, pair | {"name": name, "scaling": []})["scaling"] += methods
+        for pair in pairs.values():
+            if (url := pair.get("endpoint")) and url not in flags.endpoint:
+                raise InputError(
+                    f"{each.file} would send requests to {url}, with your key from "
+                    f"{pair.get('api_key_env', KEY_VARIABLE)}. To allow that, pass --endpoint {url}"
+                )
         config = each.config | {"pair": list(pairs.values())}
         if any(len(pair["scaling"]) < 2 for pair in pairs.values()):  # nothing is left to compare with
             config.pop("settle", None)
@@ -147,4 +156,5 @@ def _unhashed(description: str) -> str:
 
 def _agree(one: Record, other: Record) -> bool:
     is_close = math.isclose(one.score or 0, other.score or 0, rel_tol=_ROUNDING, abs_tol=1e-6)
-    return is_close and (one.key, one.pred) == (other.key, other.pred)
+    outputs = [[draw.pred for draw in record.each_draw] for record in (one, other)]
+    return is_close and one.key == other.key and outputs[0] == outputs[1]

@@ -136,19 +136,20 @@ def _print_samples(run: StoredRun, records: Sequence[Record], flags: argparse.Na
         for answer in first.answers:
             print(f"answer: {_quoted(answer)}")
         for record in group:
-            _print_output(record)
+            for number, draw in enumerate(draws := record.each_draw):
+                _print_output(draw, record.scaling + f", draw {number}" * (len(draws) > 1))
         print()
     return status
 
 
-def _print_output(record: Record) -> None:
+def _print_output(record: Record, label: str) -> None:
     if record.error:
-        print(f"--- {record.scaling}: {'error: ' * record.has_run}{record.error}")
+        print(f"--- {label}: {'error: ' * record.has_run}{record.error}")
         return
     facts = [f"score {_score(record)}", f"{record.prompt_tokens or 0:,} prompt tokens"]
     facts += [f"{record.cut_tokens:,} cut"] if record.cut_tokens else []
     facts += [f"stopped by {record.stop_reason}"] if record.stop_reason else []
-    print(f"--- {record.scaling}: {', '.join(facts)}")
+    print(f"--- {label}: {', '.join(facts)}")
     for name, text in {"first pass": record.first_output, "whole output": record.raw_output}.items():
         if text is not None:
             print(f"{name}:\n{text}")
