@@ -531,10 +531,10 @@ def test_a_real_server_gives_the_local_engines_outputs(evaluate, checkpoint, tra
 @pytest.mark.slow
 def test_a_served_run_is_shown_without_its_server_and_run_again_only_by_consent(served, server, longscore):
     assert served("--system", "Be brief.").status == 0
-    asked = len(server.requests)
+    asked = len(server.received)
     assert "[system]\nBe brief.\n[user]\nb\n--- end" in longscore("show", "run", "--id", "b").out
     assert f"pass --endpoint {server.url}" in longscore("rerun", "run", "--out", "again").err
-    assert len(server.requests) == asked
+    assert len(server.received) == asked
     assert (
         "3 had the same result" in longscore("rerun", "run", "--out", "again", "--endpoint", server.url).err
     )
