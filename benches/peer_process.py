@@ -100,7 +100,11 @@ def vllm(
         os.environ.setdefault(name, value)
     library = import_module("vllm")
     ngrams = {"method": "ngram", "num_speculative_tokens": lookup, "prompt_lookup_max": 4} if lookup else None
-    options = {"enable_prefix_caching": True, "speculative_config": ngrams, "enforce_eager": bool(eager)}
+    options: dict[str, Any] = {
+        "enable_prefix_caching": True,
+        "speculative_config": ngrams,
+        "enforce_eager": bool(eager),
+    }
     options |= {"max_num_batched_tokens": batched_tokens} if batched_tokens else {}
     engine = library.LLM(model, dtype=dtype, max_model_len=longest, **options)
 
