@@ -25,11 +25,11 @@ def budget_of(entry: Entry) -> Budget | None:
 
     The `tokens` of sparse attention are read and not kept. Beside it, a rule is known by its `adaptive`.
     """
-    links = [link for link in _links(entry.description) if _BUDGET.search(link)]
-    links = [link for link in links if "adaptive=" in link] if entry.selects else links
-    if not links:
+    found = [link for link in links(entry.description) if _BUDGET.search(link)]
+    found = [link for link in found if "adaptive=" in link] if entry.selects else found
+    if not found:
         return None
-    link = max(links, key=lambda link: "question=" in link)
+    link = max(found, key=lambda link: "question=" in link)
     setting = _BUDGET.findall(link)[0]
     return _budget(entry, {(link.partition(":")[0], setting.partition("=")[0]): setting})
 
@@ -42,9 +42,11 @@ def sweeps(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     for of_method in sparse.values():
         budgets |= _swept(of_method)
     alike = group_by(entries, lambda e: (e.model, budget.rest if (budget := budgets[e]) else e))
-    for first, *others in alike.values():
-        budget = budgets[first]
-        found[budget.name if budget and others else first.method] += [first, *others]
+    for sweep in alike.values():
+        # Budgets that were renamed one by one have no name in common.
+        named = sweep if any(entry.alias for entry in sweep) else sweep[:1]
+        names = (budget.name if (budget := budgets[e]) and len(sweep) > 1 else e.method for e in named)
+        found[" / ".join(dict.fromkeys(names))] += sweep
     return found
 
 
@@ -68,19 +70,23 @@ def _swept(entries: Sequence[Entry]) -> dict[Entry, Budget]:
 
 def _numbers(entry: Entry) -> dict[_Parameter, str]:
     """The numeric settings of its methods that have a boundary, each of which takes `question`."""
-    links = (link for link in _links(entry.description) if "question=" in link)
-    return {(link.partition(":")[0], each[1]): each[0] for link in links for each in _NUMBER.finditer(link)}
+    found = (link for link in links(entry.description) if "question=" in link)
+    return {(link.partition(":")[0], each[1]): each[0] for link in found for each in _NUMBER.finditer(link)}
 
 
 def _budget(entry: Entry, settings: Mapping[_Parameter, str]) -> Budget:
     rest, shown = entry.description, entry.arm.scaling
     for (method, _), setting in settings.items():
         rest, shown = _without(rest, method, setting), _without(shown, method, setting)
-    name = shown + entry.method.removeprefix(entry.arm.scaling)
+    if alias := entry.alias:
+        name = str(alias._replace(settings=tuple(s for s in alias.settings if s not in settings.values())))
+    else:
+        name = shown + entry.method.removeprefix(entry.arm.scaling)
     return Budget(",".join(settings.values()), f"{rest} {entry.arm.context}", name)
 
 
-def _links(spec: str) -> list[str]:
+def links(spec: str) -> list[str]:
+    """The methods of a chain."""
     return re.split(r"\+(?!\d)", spec)
 
 
@@ -90,7 +96,7 @@ def _without(spec: str, method: str, setting: str) -> str:
         others = ",".join(each for each in settings.split(",") if each != setting)
         return link if name != method else f"{name}:{others}".removesuffix(":")
 
-    return "+".join(map(shortened, _links(spec)))
+    return "+".join(map(shortened, links(spec)))
 
 
 def sees_question(entry: Entry) -> bool:

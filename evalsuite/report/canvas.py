@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import ceil
@@ -17,15 +17,17 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
-from evalsuite.report.runs import Entry
+from evalsuite.report.runs import Entry, Style
 from evalsuite.report.table import one_line
+from evalsuite.results import group_by
 
 log = logging.getLogger(__name__)
 
 # Okabe and Ito's palette, less its yellow. Markers and dashes repeat what the colour says.
 _COLORS = ("#000000", "#E69F00", "#0072B2", "#009E73", "#D55E00", "#56B4E9", "#CC79A7")
 _MARKERS = "os^vDPX<>p*"
-_DASHES = ("-", "--", "-.")
+_DASHES = ("-", "--", "-.", (0, (1, 1)))
+PAGE_INCHES = 6.9  # across both columns of a paper. No figure is wider, so that its text needs no shrinking
 _LEGEND_CHARACTERS_PER_INCH = 17
 _STYLE = {
     "font.size": 8,
@@ -82,9 +84,12 @@ class Canvas:
         share_y: bool = True,
     ) -> None:
         self.share_y = share_y
-        self._names, self._legend = names, list(dict.fromkeys(names.values()))
+        self._names = names
+        self._legend = {
+            name: min(e.style for e in same) for name, same in group_by(names, names.__getitem__).items()
+        }
         self._across = across = min(panels, across)
-        down, width = ceil(panels / across), across * size[0]
+        down, width = ceil(panels / across), min(across * size[0], PAGE_INCHES)
         longest = max(map(len, self._legend), default=0)
         self._columns = max(1, int(width * _LEGEND_CHARACTERS_PER_INCH / (longest + 9)))
         height = down * size[1] + 0.18 * ceil(len(self._legend) / self._columns)
@@ -96,14 +101,14 @@ class Canvas:
             self.panels.append(self.figure.add_subplot(down, across, index + 1, sharey=first))
 
     def style(self, entry: Entry, **changes: Any) -> dict[str, Any]:
-        return _style(self._legend.index(self._names[entry])) | changes
+        return _style(self._legend[self._names[entry]] if entry in self._names else entry.style) | changes
 
     def picture(self, name: str, caption: str) -> Picture:
         for axes in (axes for index, axes in enumerate(self.panels) if index % self._across):
             axes.set_ylabel("")
             axes.tick_params(which="both", labelleft=not self.share_y)
         if self._legend:
-            handles = [Line2D([], [], **_style(index)) for index in range(len(self._legend))]
+            handles = [Line2D([], [], **_style(style)) for style in self._legend.values()]
             legend = self.figure.legend(
                 handles, ["."] * len(handles), loc="outside lower center", ncols=self._columns, frameon=False
             )
@@ -116,12 +121,22 @@ class Canvas:
         return Picture(name, caption, self.figure, self.figure.get_tightbbox().padded(0.05))
 
 
-def _style(index: int) -> dict[str, Any]:
+def _style(style: Style) -> dict[str, Any]:
+    colour, variant = style
     return {
-        "color": _COLORS[index % len(_COLORS)],
-        "marker": _MARKERS[index % len(_MARKERS)],
-        "linestyle": _DASHES[index // len(_COLORS) % len(_DASHES)],
+        "color": _COLORS[colour % len(_COLORS)],
+        "marker": _MARKERS[(colour + variant) % len(_MARKERS)],
+        "linestyle": _DASHES[(colour // len(_COLORS) + variant) % len(_DASHES)],
     }
+
+
+def name_rows(axes: Axes, names: Sequence[str]) -> None:
+    """From the top down, at 0, 1 and so on."""
+    for row in range(0, len(names), 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.yaxis.grid(False)
 
 
 def mark_window(axes: Axes, place: float, color: str = "0.4") -> None:

@@ -1,4 +1,4 @@
-"""A table for the terminal, Markdown, CSV and LaTeX. In each, a name or an output stays text."""
+"""A table for the terminal, Markdown and CSV. In each, a name or an output stays text."""
 
 import csv
 import io
@@ -14,18 +14,6 @@ from rich.text import Text
 from evalsuite.report.table import MARKS, Cell, Number, Table, one_line
 from evalsuite.terminal import printable
 
-_LATEX = {character: rf"\{character}" for character in "#$%&_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-    # After the end of a row, these two would be read as its arguments.
-    "[": "{[}",
-    "*": "{*}",
-}
 _GAP = 3  # columns between two cells in the terminal
 
 
@@ -102,32 +90,3 @@ def _csv_text(text: str) -> str:
     """A spreadsheet would take text that starts so for a formula."""
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def latex(table: Table, suite: str) -> str:
-    """A float that needs booktabs and graphicx. It shrinks to fit the page if it must."""
-    header, *rows = (" & ".join(map(_latex_cell, row)) + r" \\" for row in (table.header, *table.rows))
-    caption = " ".join([f"{table.title} ({suite}).", *table.notes])
-    lines = [
-        r"\begin{table}[htbp]",
-        r"\centering",
-        r"\renewcommand{\arraystretch}{1.2}",
-        r"\setlength{\belowcaptionskip}{6pt}",
-        rf"\caption{{{_latex_cell(caption)}}}",
-        r"\resizebox*{!}{\ifdim\totalheight>.8\textheight.8\textheight\else\totalheight\fi}{%",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{''.join('r' if numeric else 'l' for numeric in table.numeric)}}}",
-        *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}}}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _latex_cell(cell: Cell) -> str:
-    if isinstance(cell, str) or cell.value is None:
-        return re.sub(r"-(?=-)", "-{}", one_line(cell).translate(str.maketrans(_LATEX)))
-    figure = re.sub(r"e-0?(\d+)", r"\\cdot10^{-\1}", cell.figure(cell.value).replace(",", "{,}"))
-    spaced = cell.ends.replace(" ", r"\,")
-    ends = rf"\,{{\scriptstyle{spaced}}}" if cell.interval else ""
-    return f"{_latex_cell(cell.marks)}${figure}{_latex_cell(cell.unit)}{ends}$"

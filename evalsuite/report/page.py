@@ -34,11 +34,12 @@ class Section:
         return sorted((each for group in groups for each in group[:share]), key=lambda each: -abs(each.gap))
 
 
-def page(sections: Sequence[Section]) -> str:
+def page(verdicts: Sequence[str], summary: Table, sections: Sequence[Section]) -> str:
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["base64"] = lambda content: b64encode(content).decode()
     environment.tests["figure"] = lambda cell: isinstance(cell, Number) and cell.value is not None
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    return printable(environment.from_string(template).render(sections=sections))
+    filled = environment.from_string(template).render(verdicts=verdicts, summary=summary, sections=sections)
+    return printable(filled)

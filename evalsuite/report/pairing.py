@@ -9,7 +9,7 @@ from evalsuite.contexts import parse_context
 from evalsuite.errors import SuiteError, closest
 from evalsuite.report.runs import Entry, differing
 from evalsuite.results import group_by
-from evalsuite.samples import Record, Source
+from evalsuite.samples import NOT_RUN, Record, Source
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +75,10 @@ def failing_together(samples: Sequence[tuple[Record, Record]]) -> tuple[list[Rec
 def pair_up(entries: Sequence[Entry], baseline: str | None, common: bool) -> list[Pair]:
     """Each entry with its model's baseline, and each model's baseline with the first of them.
 
-    Entries are left with the same samples under the same ids, or else refused.
+    Entries are left with the same samples under the same ids, or else refused. One that is dropped can
+    still be a baseline.
     """
-    named = [entry for entry in entries if _is_named(entry, baseline)]
+    named = [entry for entry in entries if entry.is_named(baseline or "native")]
     if baseline and not named:
         labels = [entry.label for entry in entries]
         raise SuiteError(
@@ -93,18 +94,31 @@ def pair_up(entries: Sequence[Entry], baseline: str | None, common: bool) -> lis
     for entry in (entry for entry in entries if entry is not root):
         plain = plainest([each for each in entries if each.checkpoint == entry.checkpoint])
         pairs.append(Pair(entry, root if plain is entry else plain))
-    for pair in pairs:
+    needed = {root} | {each for pair in pairs if pair.entry.shown for each in (pair.entry, pair.baseline)}
+    checked = [pair for pair in pairs if pair.entry in needed]
+    for pair in checked:
         _check_protocols(pair)
     _adopt_ids(entries)
-    _align(entries, common)
-    for pair in pairs:
+    _align([entry for entry in entries if entry in needed], common)
+    for pair in checked:
         _check_samples(pair)
+    # Each model's baseline comes before its methods.
+    for pair in sorted(
+        (pair for pair in pairs if pair.entry not in needed), key=lambda pair: pair.same_model
+    ):
+        _fit_to_baseline(pair)
     return pairs
 
 
-def _is_named(entry: Entry, name: str | None) -> bool:
-    spellings = (text for arm in (entry.arm, *entry.other_names) for text in (arm.method, arm.model))
-    return (name or "native") in (entry.label, entry.model, *spellings)
+def _fit_to_baseline(pair: Pair) -> None:
+    """A dropped entry is still tested, but must not limit the others' samples. Those it lacks are missing."""
+    entry, same_tokenizer = pair.entry, pair.same_tokenizer
+    apart = {source: r for source, r in entry.records.items() if _is_window(source) and not same_tokenizer}
+    entry.records = apart | {
+        source: entry.records.get(source) or Record.standing_for((entry.arm, source), NOT_RUN)
+        for source in pair.baseline.records
+        if same_tokenizer or not _is_window(source)
+    }
 
 
 def _is_window(source: Source) -> bool:

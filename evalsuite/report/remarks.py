@@ -12,11 +12,19 @@ def remarks(study: Study) -> list[str]:
         for entry in study.entries
         if entry.window
     ]
+    if study.dropped:
+        found.append(
+            f"Not shown, but counted in the correction for multiple tests: "
+            f"{'; '.join(entry.label for entry in study.dropped)}."
+        )
+    if renamed := dict.fromkeys(f"{e.method} is {e.arm.method}" for e in study.entries if e.alias):
+        found.append(f"Names: {'; '.join(renamed)}.")
     if study.suite.scoring:
         found.append(
             f"Scoring: {', '.join(f'{name} {value}' for name, value in study.suite.scoring.items())}."
         )
-    for entry in study.entries:
+    # A dropped baseline is still in the differences.
+    for entry in dict.fromkeys([*study.entries, *(pair.baseline for pair in study.pairs)]):
         if stand_ins := departures(entry.settings, [score.result for score in study.scores[entry].values()]):
             found.append(f"{' '.join(stand_ins)} Not comparable with published scores.")
         if missing := describe_missing(list(entry.records.values())):
@@ -41,7 +49,7 @@ def remarks(study: Study) -> list[str]:
             f"{', '.join(single)}: the samples of a length are all from one document, so the intervals speak "
             "for that document only."
         )
-    if any(score.result.n and not score.interval for row in study.scores.values() for score in row.values()):
+    if any(each.result.n and not each.interval for e in study.entries for each in study.scores[e].values()):
         found.append(
             "A figure with no interval rests on one sample or document, or is not a weighted mean of scores."
         )

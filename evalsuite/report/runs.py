@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalsuite.errors import SuiteError, choose
 from evalsuite.looks import Looks
@@ -21,6 +21,21 @@ from evalsuite.suites import SUITES, suite_of_run
 from evalsuite.suites.base import Suite
 
 log = logging.getLogger(__name__)
+
+
+class Alias(NamedTuple):
+    """The user's name for a method, and the settings that tell it from others of that name."""
+
+    name: str
+    settings: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(self.settings)})" if self.settings else self.name
+
+
+class Style(NamedTuple):
+    colour: int = 0  # counted from 0, as is the next
+    variant: int = 0  # among the entries of that colour, which differ in marker and dashes
 
 
 @dataclass(eq=False)
@@ -42,6 +57,18 @@ class Entry:
     method: str = ""
     label: str = ""
     left_out: int = 0  # samples that another entry lacks
+    alias: Alias | None = None
+    omits_model: bool = False  # from its label, as the suite has no other
+    rank: int | None = 0  # lower ones are shown first, and None is dropped
+    style: Style = field(default_factory=Style)
+
+    @property
+    def shown(self) -> bool:
+        return self.rank is not None
+
+    def is_named(self, name: str) -> bool:
+        spellings = (text for arm in (self.arm, *self.other_names) for text in (arm.method, arm.model))
+        return name in (self.label, self.model, *spellings)
 
     @property
     def imported(self) -> bool:
@@ -265,5 +292,6 @@ def _labelled(entries: list[Entry]) -> list[Entry]:
             if methods.count(method) > 1:
                 method = f"{method} ({entry.folder})"
             entry.model, entry.method = name, method
-            entry.label = ": ".join(filter(None, [name if len(models) > 1 or not method else "", method]))
+            entry.omits_model = len(models) == 1 and bool(method)
+            entry.label = ": ".join(filter(None, ["" if entry.omits_model else name, method]))
     return [entry for group in models for entry in group]

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
+from math import comb
 from operator import is_
 
 from evalsuite.report import inference
 from evalsuite.report.budgets import sweeps
+from evalsuite.report.depths import depth_names
 from evalsuite.report.formulas import Formulas, Place
 from evalsuite.report.inference import Difference, Score
 from evalsuite.report.jackknife import Resampled, Units, resample
@@ -19,15 +21,29 @@ from evalsuite.report.stopped import WHOLE, Look, at_last_looks
 from evalsuite.results import OVERALL, group_by
 from evalsuite.samples import Length, Record
 
-_MOST_DEPTHS, _DEPTH_BINS = 11, 5
 _MOST_METHODS = 12  # that one panel of a figure shows well
 
 Differences = dict[Pair, dict[Place, Difference]]
 
 
+def in_order(entries: Sequence[Entry]) -> list[Entry]:
+    """Those that are shown, by rank, with each model's together."""
+    ranked = sorted((entry for entry in entries if entry.shown), key=lambda entry: entry.rank or 0)
+    return list(chain(*group_by(ranked, lambda entry: entry.model).values()))
+
+
 class Study:
+    """Its entries, pairs and differences are those that are shown.
+
+    The dropped entries are tested too, and count in each correction. Otherwise dropping methods after seeing
+    their results would make the others' p-values smaller.
+    """
+
     def __init__(self, entries: Sequence[Entry], pairs: Sequence[Pair]) -> None:
-        self.suite, self.entries, self.pairs = entries[0].suite, entries, pairs
+        self.suite, self.entries = entries[0].suite, in_order(entries)
+        self.dropped = [entry for entry in entries if not entry.shown]
+        self.pairs = [pair for entry in self.entries for pair in pairs if pair.entry is entry]
+        self._all_pairs = pairs
         self.units = Units(record for entry in entries for record in entry.records.values())
         self._formulas = Formulas(self.suite)
         self._done: dict[Entry, list[tuple[Sequence[Record], Resampled]]] = {entry: [] for entry in entries}
@@ -61,12 +77,12 @@ class Study:
 
     def baseline(self, entry: Entry) -> Entry:
         """Of its own model."""
-        return next((pair.baseline for pair in self.pairs if pair.entry is entry and pair.same_model), entry)
+        return next((p.baseline for p in self._all_pairs if p.entry is entry and p.same_model), entry)
 
     @cached_property
     def differences(self) -> Differences:
         """The headlines are one family of tests, and the breakdown is another."""
-        found = {pair: self._compare(pair, pair.samples) for pair in self.pairs}
+        found = {pair: self._compare(pair, pair.samples) for pair in self._all_pairs}
         headlines = _corrected(found, lambda place: place[0] in self.headlines)
         breakdown = _corrected(found, lambda place: place[0] not in self.headlines)
         return {pair: headlines[pair] | breakdown[pair] for pair in self.pairs}
@@ -75,14 +91,29 @@ class Study:
     def inside_window(self) -> Differences:
         """The headlines' differences on the samples that fit the trained window under both methods."""
         found = {}
-        for pair in (pair for pair in self.pairs if pair.same_model):
+        for pair in (pair for pair in self._all_pairs if pair.same_model):
             window = pair.entry.window or 0
             samples = [
                 both for both in pair.samples if not (_past(both[0], window) or _past(both[1], window))
             ]
             found[pair] = self._compare(pair, samples)
         whole = {task for places in found.values() for task, length in places if length is None}
-        return _corrected(found, lambda at: at[0] in self.headlines and (at[1] is None or at[0] not in whole))
+        tests = _corrected(
+            found, lambda at: at[0] in self.headlines and (at[1] is None or at[0] not in whole)
+        )
+        return {pair: tests[pair] for pair in self.pairs if pair in tests}
+
+    def beats(self, one: Entry, other: Entry, place: Place) -> bool:
+        """Of one model's entries, which may have been picked by their scores, as may the place.
+
+        So Bonferroni's correction is over every pair of entries at every place of the headlines.
+        """
+        pair = Pair(one, other)
+        difference = self._compare(pair, pair.samples, [place]).get(place)
+        if difference is None or difference.p is None:
+            return False
+        tests = comb(len(self.scores), 2) * len(self.places(self.headlines))
+        return difference.better and difference.p * tests < inference.LEVEL
 
     @cached_property
     def is_crowded_sweep(self) -> bool:
@@ -96,7 +127,7 @@ class Study:
 
     @cached_property
     def spending(self) -> Spending:
-        return Spending({entry: self.baseline(entry) for entry in self.entries}, self.places(self.headlines))
+        return Spending({entry: self.baseline(entry) for entry in self.scores}, self.places(self.headlines))
 
     @cached_property
     def equal_cost(self) -> Differences:
@@ -112,14 +143,21 @@ class Study:
                     places[Pair(one, other) if leads else Pair(other, one)].append(place)
         # On a copy of the pair, so that the samples of many pairs do not stay in memory.
         found = {pair: self._compare(pair, replace(pair).samples, at) for pair, at in places.items()}
-        return _corrected(found, lambda place: True)
+        tests = _corrected(found, lambda place: True)
+        return {pair: each for pair, each in tests.items() if pair.entry.shown and pair.baseline.shown}
 
     @cached_property
     def by_depth(self) -> dict[str, dict[Entry, dict[Place, Score]]]:
-        """From the start of the context to its end. Many depths are put in bins."""
+        """From the start of the context to its end. Depths are in bins if they are many, or samples few."""
         placed = {e: [r for r in e.records.values() if r.depth is not None] for e in self.entries}
-        depths = sorted({record.depth or 0 for records in placed.values() for record in records})
-        names = {depth: _depth_name(depth, len(depths) > _MOST_DEPTHS) for depth in depths}
+        of_all_tasks = self.headlines == [OVERALL]
+        names = depth_names(
+            {
+                ((of_all_tasks or r.task, r.length), r.depth or 0)
+                for records in placed.values()
+                for r in records
+            }
+        )
         found: dict[str, dict[Entry, dict[Place, Score]]] = {name: {} for name in names.values()}
         for entry, records in placed.items():
             for name, group in group_by(records, lambda record: names[record.depth or 0]).items():
@@ -186,10 +224,3 @@ def _past(record: Record, window: int) -> bool:
         return record.past_window
     # A failed sample has only its prompt to go by, and a missing one only its length.
     return (record.prompt_tokens or (record.length if isinstance(record.length, int) else 0)) > window
-
-
-def _depth_name(depth: float, binned: bool) -> str:
-    if not binned:
-        return f"{100 * depth:.3g}%"
-    index = min(int(depth * _DEPTH_BINS), _DEPTH_BINS - 1)
-    return f"{100 * index // _DEPTH_BINS}-{100 * (index + 1) // _DEPTH_BINS}%"

@@ -1,7 +1,7 @@
 """A table as every format gets it: text, and numbers that are still numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from evalsuite.report.inference import Difference, Score
@@ -14,6 +14,7 @@ MARKS = {
     "^": "sequential: on the samples of the last look of --settle that all its cells reached, and allowing "
     "for every look",
 }
+_BEST_NOTE = "Bold is the best among comparable scores, and its lead may be within noise."
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Number:
     interval: tuple[float, float] | None = None
     marks: str = ""
     why_empty: str = ""
+    is_score: bool = False
+    best: bool = False  # among the scores that it competes with
 
     def figure(self, value: float) -> str:
         return format(value, self.style)
@@ -52,22 +55,41 @@ class Table:
     note: str = ""
     keys: int = 1  # the leading columns, which name a row
     long: bool = False  # too long to read: it is written as CSV and put on the page, but not printed
+    repeats: bool = False  # another table has its figures, so it is only written as CSV and LaTeX
 
     @property
     def numeric(self) -> list[bool]:
         return [any(isinstance(cell, Number) for cell in column) for column in zip(*self.rows, strict=True)]
 
     @property
+    def _numbers(self) -> list[Number]:
+        return [cell for row in self.rows for cell in row if isinstance(cell, Number)]
+
+    @property
     def notes(self) -> list[str]:
-        used = {mark for row in self.rows for cell in row if isinstance(cell, Number) for mark in cell.marks}
-        return [*filter(None, [self.note]), *(f"{mark} {MARKS[mark]}." for mark in MARKS if mark in used)]
+        numbers = self._numbers
+        intervals = "With 95% intervals. " * any(each.is_score and each.interval for each in numbers)
+        used = {mark for number in numbers for mark in number.marks}
+        marks = (f"{mark} {MARKS[mark]}." for mark in MARKS if mark in used)
+        return [*filter(None, [(intervals + self.note).strip()]), *marks]
+
+    @property
+    def best_notes(self) -> list[str]:
+        """For the formats that have bold type."""
+        return [_BEST_NOTE] * any(number.best for number in self._numbers)
+
+    def without_score_intervals(self) -> "Table":
+        def bare(cell: Cell) -> Cell:
+            return replace(cell, interval=None) if isinstance(cell, Number) and cell.is_score else cell
+
+        return replace(self, rows=[list(map(bare, row)) for row in self.rows])
 
     def without_empty_columns(self) -> "Table":
         kept = [index for index in range(len(self.header)) if any(row[index] != "" for row in self.rows)]
         header = [self.header[i] for i in kept]
         rows = [[row[i] for i in kept] for row in self.rows]
         keys = sum(index < self.keys for index in kept)
-        return Table(self.name, self.title, header, rows, self.note, keys, self.long)
+        return replace(self, header=header, rows=rows, keys=keys)
 
 
 def score_cell(score: Score | None) -> Cell:
@@ -76,7 +98,8 @@ def score_cell(score: Score | None) -> Cell:
     result = score.result
     marks = "*" * bool(result.partial) + "?" * result.incomplete + "^" * (score.looks > 1)
     style = ".4f" if is_divergence(result) else ".2f" if is_perplexity(result) else ".1f"
-    return Number(result.score if result.n else None, style, "", score.interval, marks, result.why_empty)
+    value = result.score if result.n else None
+    return Number(value, style, "", score.interval, marks, result.why_empty, is_score=True)
 
 
 def difference_cell(difference: Difference | None) -> Cell:
