@@ -39,6 +39,8 @@ _STYLE = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "0.9",
+    "legend.columnspacing": 1.0,
+    "legend.handletextpad": 0.5,
     "lines.linewidth": 1.1,
     "lines.markersize": 3.5,
     "text.parse_math": False,  # a name may hold dollar signs
@@ -91,7 +93,7 @@ class Canvas:
         self._across = across = min(panels, across)
         down, width = ceil(panels / across), min(across * size[0], PAGE_INCHES)
         longest = max(map(len, self._legend), default=0)
-        self._columns = max(1, int(width * _LEGEND_CHARACTERS_PER_INCH / (longest + 9)))
+        self._columns = max(1, int(width * _LEGEND_CHARACTERS_PER_INCH / (longest + 6)))
         height = down * size[1] + 0.18 * ceil(len(self._legend) / self._columns)
         self.figure = Figure((width, height), layout="constrained")
         FigureCanvasAgg(self.figure)  # measures the text

@@ -28,7 +28,7 @@ class Contents:
 
     def print(self, out: Console) -> None:
         out.print("Verdict", style="bold underline")
-        out.print("\n\n".join(map(one_line, self.verdicts)))
+        out.print("\n\n".join(map(one_line, self.verdicts)), soft_wrap=not out.is_terminal)
         for table in _printed([self.summary]):
             print_table(out, table)
         for study, its_tables in self.tables.items():

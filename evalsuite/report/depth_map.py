@@ -8,12 +8,12 @@ import numpy as np
 
 from evalsuite.report.canvas import PAGE_INCHES, Canvas, Picture, mark_window
 from evalsuite.report.cells import score_name
-from evalsuite.report.dots import is_evenly_partial, partial_note
+from evalsuite.report.dots import Partial
 from evalsuite.report.panels import length_axis
 from evalsuite.report.study import Study
 from evalsuite.report.table import one_line
 
-_TITLE_CHARACTERS_PER_INCH = 12
+_TITLE_CHARACTERS_PER_INCH = 15
 
 
 def depth_map(study: Study, task: str) -> Iterator[Picture]:
@@ -31,7 +31,7 @@ def depth_map(study: Study, task: str) -> Iterator[Picture]:
     if len(depths) < 2 or 2 * len({key[1:] for key in found}) <= len(depths) * len(lengths):
         return
     results = [score.result for score in found.values()]
-    stars = not is_evenly_partial(results)
+    partial = Partial(results)
     width = max(1.5, 0.4 + 0.3 * len(lengths))
     titles = {
         entry: fill(one_line(entry.label), int(width * _TITLE_CHARACTERS_PER_INCH)) for entry in entries
@@ -45,7 +45,7 @@ def depth_map(study: Study, task: str) -> Iterator[Picture]:
         image = axes.pcolormesh(values, cmap="cividis", vmin=0, vmax=100, edgecolors="face")
         for (row, column), value in np.ndenumerate(values):
             if score := grid[row][column]:
-                marks = "*" * bool(stars and score.result.partial) + "?" * score.result.incomplete
+                marks = partial.star(score.result) + "?" * score.result.incomplete
                 text = marks + (f"{value:.0f}" if score.result.n else "")
                 color = "white" if value < 55 else "black"
                 axes.text(column + 0.5, row + 0.5, text, color=color, ha="center", va="center", size=7)
@@ -57,13 +57,13 @@ def depth_map(study: Study, task: str) -> Iterator[Picture]:
         axes.set_yticks(np.arange(len(depths)) + 0.5, depths)
         axes.set(title=titles[entry], xlabel=label, ylabel="Evidence depth", ylim=(len(depths), 0))
         axes.grid(False)
-    name, partial = score_name(task), partial_note(results)
+    name = score_name(task)
     canvas.figure.colorbar(
-        image, ax=canvas.panels, label=one_line(name) + partial.replace(" (", "\n("), aspect=20
+        image, ax=canvas.panels, label=f"{one_line(name)}\n{partial.label}".strip(), aspect=20
     )
     counts = sorted({result.n for result in results if result.n}) or [0]
     sizes = " to ".join(dict.fromkeys(f"{n:,}" for n in (counts[0], counts[-1])))
     notes = [f"{name} by evidence depth and length. A cell has {sizes} sample{'s' * (counts != [1])}."]
-    notes += ["A partial score is over fewer tasks than the benchmark defines."] * bool(partial)
+    notes += partial.notes
     notes += ["A question mark means missing samples."] * any(result.incomplete for result in results)
     yield canvas.picture(f"{task}-by-depth", " ".join(notes))

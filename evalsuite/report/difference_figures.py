@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from evalsuite.report.canvas import PAGE_INCHES, Canvas, Picture, name_rows
 from evalsuite.report.cells import score_name
-from evalsuite.report.dots import HOLLOW_NOTE, draw_points, is_evenly_partial, partial_note
+from evalsuite.report.dots import HOLLOW_NOTE, Partial, draw_points
 from evalsuite.report.inference import Difference
 from evalsuite.report.metrics import in_points, is_perplexity
 from evalsuite.report.pairing import Pair
@@ -18,8 +18,8 @@ from evalsuite.report.table import one_line
 
 _PANEL_INCHES, _ROW_INCHES, _CHARACTER_INCHES = 1.5, 0.17, 0.062
 _BARS = (
-    "Bars are 95% intervals of the paired difference. A thick one is beyond noise after Holm's correction, "
-    "and a thin one is not."
+    "Bars are 95% intervals of the paired difference. A faint point with a thin bar is within noise after "
+    "Holm's correction."
 )
 
 
@@ -35,6 +35,7 @@ def differences_by_length(study: Study, task: str) -> Iterator[Picture]:
     places = [place for place in places if any(place in tests for tests in found.values())]
     differences = [each for tests in found.values() for each in tests.values()]
     results = [each.result for each in differences]
+    partial = Partial(results)
     names = [one_line(pair.entry.label) for pair in found]
     names_inches = _CHARACTER_INCHES * max(map(len, names))
     down = ceil(len(places) / max(1, int((PAGE_INCHES - names_inches) / _PANEL_INCHES)))
@@ -47,15 +48,15 @@ def differences_by_length(study: Study, task: str) -> Iterator[Picture]:
         }
         for row, (pair, difference) in there.items():
             _draw(canvas, axes, pair.entry, {row: difference})
-        is_starred = any(each.result.partial for _, each in there.values()) and not is_evenly_partial(results)
-        axes.set_title(one_line(study.suite.length_name(place[1])) + "*" * is_starred, pad=3)
+        star = max(partial.star(each.result) for _, each in there.values())
+        axes.set_title(one_line(study.suite.length_name(place[1])) + star, pad=3)
         axes.locator_params("x", nbins=4)
         _frame(axes, names)
     unit = "points" if in_points(results[0]) else "%" if is_perplexity(results[0]) else "nats"
     name = score_name(task)
-    canvas.figure.supxlabel(one_line(f"{name}{partial_note(results)}: difference in {unit}"), size=8)
+    canvas.figure.supxlabel(one_line(f"{name}: difference in {unit} {partial.label}".strip()), size=8)
     caption = f"{name} against {_baselines(list(found))}, by length. Each panel has its own scale."
-    yield canvas.picture(f"{task}-differences", f"{caption} {_notes(differences)}")
+    yield canvas.picture(f"{task}-differences", " ".join([caption, _notes(differences), *partial.notes]))
 
 
 def differences_by_task(study: Study) -> Iterator[Picture]:
@@ -83,7 +84,7 @@ def differences_by_task(study: Study) -> Iterator[Picture]:
 def _draw(canvas: Canvas, axes: Axes, entry: Entry, rows: Mapping[float, Difference]) -> None:
     color = canvas.style(entry)["color"]
     for row, each in rows.items():
-        draw_points(canvas, axes, entry, [(each.value, row)], each.incomplete)
+        draw_points(canvas, axes, entry, [(each.value, row)], each.incomplete, 1 if each.settled else 0.5)
     if bars := [(row, *each.interval) for row, each in rows.items() if each.interval]:
         widths = [2.2 if each.settled else 0.6 for each in rows.values() if each.interval]
         axes.hlines(*zip(*bars, strict=True), color=color, linewidth=widths)

@@ -26,27 +26,43 @@ _MARGIN = 0.04
 
 
 def draw_points(
-    canvas: Canvas, axes: Axes, entry: Entry, points: Sequence[tuple[float, float]], hollow: bool
+    canvas: Canvas,
+    axes: Axes,
+    entry: Entry,
+    points: Sequence[tuple[float, float]],
+    hollow: bool,
+    alpha: float = 1,
 ) -> None:
     style = canvas.style(entry, linestyle="none") | ({"markerfacecolor": "white"} if hollow else {})
-    axes.plot(*zip(*points, strict=True), **style, zorder=3)
+    axes.plot(*zip(*points, strict=True), **style, alpha=alpha, zorder=3)
 
 
-def partial_note(results: Sequence[Result]) -> str:
-    """For the label of an axis, so that the figure says it without its caption."""
-    scored = [result for result in results if result.n]
-    if not any(result.partial for result in scored):
-        return ""
-    if not is_evenly_partial(scored):
-        return " (* partial)"
-    count = len(scored[0].tasks or ())
-    return f" (partial: {count} task{'s' * (count > 1)})"
+class Partial:
+    """How a figure marks the aggregates that are over fewer tasks than the benchmark defines."""
 
+    def __init__(self, results: Sequence[Result]) -> None:
+        self._scored = [result for result in results if result.n]
+        self._all = all(result.partial for result in self._scored)
+        self._tasks = {task for result in self._scored for task in result.tasks or ()}
 
-def is_evenly_partial(results: Sequence[Result]) -> bool:
-    """Whether all are partial, over the same tasks. Otherwise each partial one gets a star."""
-    kinds = {(result.partial, frozenset(result.tasks or ())) for result in results if result.n}
-    return len(kinds) == 1 and bool(kinds.pop()[0])
+    def star(self, result: Result) -> str:
+        """Where all are partial the label says so, and a star is for those that lack still more."""
+        lacks = set(result.tasks or ()) < self._tasks if self._all else result.partial
+        return "*" if result.n and lacks else ""
+
+    @property
+    def label(self) -> str:
+        """For an axis, so that the figure says it without its caption."""
+        if not any(result.partial for result in self._scored):
+            return ""
+        if not self._all:
+            return "(* partial)"
+        fewer = ", * fewer" if any(map(self.star, self._scored)) else ""
+        return f"(partial: {len(self._tasks)} task{'s' * (len(self._tasks) > 1)}{fewer})"
+
+    @property
+    def notes(self) -> list[str]:
+        return ["A partial score is over fewer tasks than the benchmark defines."] * bool(self.label)
 
 
 class _Dot(NamedTuple):
@@ -81,24 +97,23 @@ class ScoreDots:
         """Returns what the caption must say of them. With no task, the caller marks partial aggregates."""
         canvas = self._canvas
         results = [dot.score.result for dots in self._dots.values() for dot in dots]
-        partial = partial_note(results) if task else ""
+        partial = Partial(results if task else [])
         for group in [canvas.panels] if canvas.share_y else [[axes] for axes in canvas.panels]:
             scores = [dot.score for axes in group for dot in self._dots[axes]]
             scores += [score for axes in group for score in self._levels[axes]]
             for axes in group:
-                label = one_line(score_name(task)) + partial if task else "Score"
+                label = f"{one_line(score_name(task))}\n{partial.label}".strip() if task else "Score"
                 (axes.set_ylabel if self._upright else axes.set_xlabel)(label)
                 if scores:
-                    self._draw_panel(axes, scores, stars=bool(partial) and not is_evenly_partial(results))
+                    self._draw_panel(axes, scores, partial)
         bars = "Bars are 95% intervals" + ", and end in an arrow where they are cut" * self._is_cut
         notes = [f"{bars}.", HOLLOW_NOTE * any(result.incomplete for result in results)]
-        notes.append("A partial score is over fewer tasks than the benchmark defines." * bool(partial))
-        return " ".join(filter(None, notes))
+        return " ".join(filter(None, notes + partial.notes))
 
     def _xy(self, place: float, value: float) -> tuple[float, float]:
         return (place, value) if self._upright else (value, place)
 
-    def _draw_panel(self, axes: Axes, scores: Sequence[Score], stars: bool) -> None:
+    def _draw_panel(self, axes: Axes, scores: Sequence[Score], partial: Partial) -> None:
         """`scores` are of all the panels that share its axis."""
         values = [score.result.score for score in scores]
         logarithmic = self._upright and is_perplexity(scores[0].result) and max(values) > 10 * min(values)
@@ -114,7 +129,7 @@ class ScoreDots:
                 points = [self._xy(dot.place, dot.score.result.score) for dot in some]
                 draw_points(self._canvas, axes, entry, points, hollow)
             self._draw_bars(axes, dots, low, high)
-            for dot in (dot for dot in dots if stars and dot.score.result.partial):
+            for dot in (dot for dot in dots if partial.star(dot.score.result)):
                 point = self._xy(dot.place, dot.score.result.score)
                 axes.annotate("*", point, (2, 0), textcoords="offset points")
         (axes.set_ylim if self._upright else axes.set_xlim)(low, high)

@@ -54,6 +54,8 @@ def _write_figures(folder: Path, study: Study, formats: Sequence[str]) -> dict[s
             for format in formats:
                 write_atomically(folder / f"{stem}.{format}", rendered[format])
             if "pdf" in formats:
-                source = latex_figure(f"{stem}.pdf", picture.caption, stem, picture.bounds.width)
+                source = latex_figure(
+                    f"{stem}.pdf", picture.caption, stem, study.suite.name, picture.bounds.width
+                )
                 write_atomically(folder / f"{stem}.tex", source.encode())
     return pictures

@@ -51,7 +51,7 @@ def latex_table(table: Table, label: str, suite: str = "", intervals: bool = Fal
     sides = ["r" if numeric else "l" for numeric in table.numeric]
     header = [_stacked(lines, side) for lines, side in zip(headers, sides, strict=True)]
     top, *rows = (" & ".join(row) + r" \\" for row in (header, *(map(_cell, row) for row in table.rows)))
-    title = f"{table.title} ({suite})." if suite else f"{table.title}."
+    title = f"{table.title}." if suite in table.title.lower() else f"{table.title} ({suite})."
     tabular = [
         rf"\begin{{tabular}}{{@{{}}{''.join(sides)}@{{}}}}",
         *(r"\toprule", top, r"\midrule", *rows, r"\bottomrule"),
@@ -66,8 +66,9 @@ def latex_table(table: Table, label: str, suite: str = "", intervals: bool = Fal
     return _float("table", inches, body)
 
 
-def latex_figure(file: str, caption: str, label: str, inches: float) -> str:
+def latex_figure(file: str, caption: str, label: str, suite: str, inches: float) -> str:
     """`file` lies beside this one, wherever the paper keeps the two."""
+    caption += "" if suite in caption.lower() else f" The suite is {suite}."
     folder = r"\ifx\CurrentFilePath\empty\else\CurrentFilePath/\fi"
     graphic = rf"\includegraphics{{{folder} {file}}}"
     return _float("figure", inches, [_fitted(graphic), _caption(caption, f"fig:{label}")])
@@ -76,7 +77,7 @@ def latex_figure(file: str, caption: str, label: str, inches: float) -> str:
 def _float(kind: str, inches: float, body: list[str]) -> str:
     """With one column, a starred float is an ordinary one."""
     kind += "*" if inches > _COLUMN_INCHES else ""
-    return "\n".join([rf"\begin{{{kind}}}[htbp]", r"\centering", *body, rf"\end{{{kind}}}", ""])
+    return "\n".join([rf"\begin{{{kind}}}[!htb]", r"\centering", *body, rf"\end{{{kind}}}%", ""])
 
 
 def _caption(text: str, label: str) -> str:

@@ -38,11 +38,15 @@ def verdict(study: Study) -> list[str]:
         groups = group_by(filter(tests.get, tests), lambda pair: (pair.baseline, pair.same_model)).values()
         paragraphs = [list(_compared(study, {pair: tests[pair] for pair in pairs})) for pairs in groups]
         paragraphs = paragraphs or [[_not_compared(study, task)]]
-        paragraphs[-1] += [*_at_equal_cost(study, places), *_by_task(study, tests), *_caveats(study, places)]
+        closing = [*_at_equal_cost(study, places), *_by_task(study, tests), *_caveats(study, places)]
+        if len(paragraphs) == 1:
+            paragraphs[0] += closing
         name = score_name(task)
         if study.suite.name != task:
             name += f" on {study.suite.name}"
         found += [f"{name}: {' '.join(sentences)}" for sentences in paragraphs]
+        if len(paragraphs) > 1 and closing:
+            found.append(" ".join(closing))
     return found
 
 
@@ -64,7 +68,7 @@ def _compared(study: Study, tests: _Tests) -> Iterator[str]:
     if wins:
         yield from _winners(study, wins)
     elif any(each.p is not None for found in tests.values() for each in found.values()):
-        yield f"no method is shown to beat {baseline}."
+        yield f"no {'method' if next(iter(tests)).same_model else 'other model'} is shown to beat {baseline}."
     else:
         yield f"no difference from {baseline} could be tested, as that takes two samples or documents."
         return
@@ -79,9 +83,9 @@ def _compared(study: Study, tests: _Tests) -> Iterator[str]:
     yield from _undecided(study, others)
 
 
-def _with_verdict(tests: _Tests, wanted: str) -> _Tests:
+def _with_verdict(tests: _Tests, *wanted: str) -> _Tests:
     chosen = {
-        pair: {place: each for place, each in found.items() if each.verdict == wanted}
+        pair: {place: each for place, each in found.items() if each.verdict in wanted}
         for pair, found in tests.items()
     }
     return {pair: found for pair, found in chosen.items() if found}
@@ -146,15 +150,18 @@ def _at_equal_cost(study: Study, places: Sequence[Place]) -> Iterator[str]:
     }
     if not (tests := [each for found in fair.values() for each in found.values() if each.p is not None]):
         return
-    if not (losses := _with_verdict(fair, "worse")):
-        yield "At equal cost, no method is shown to beat another."
+    if not (settled := _with_verdict(fair, "better", "worse")):
+        yield "In the fair pairs at equal cost, no method is shown to beat another."
         return
-    place = _last(study, losses)
-    pair = max((pair for pair in losses if place in losses[pair]), key=lambda p: abs(losses[p][place].value))
-    gap = f"{pair.entry.label} is worse than {pair.baseline.label}{_at(study, place)}"
-    count = f"{sum(each.settled for each in tests)} of the {len(tests)} such comparisons"
-    beyond = f" Beyond noise: {count}." if len(tests) > 1 else ""
-    yield f"At equal cost, {gap}, by {_amount(losses[pair][place])}.{beyond}"
+    place = _last(study, settled)
+    pair = max(
+        (pair for pair in settled if place in settled[pair]), key=lambda p: abs(settled[p][place].value)
+    )
+    gap = settled[pair][place]
+    claim = f"{pair.entry.label} is {gap.verdict} than {pair.baseline.label}{_at(study, place)}"
+    yield f"At equal cost, {claim}: {_amount(gap)}."
+    if len(tests) > 1:
+        yield f"The gap is beyond noise in {sum(each.settled for each in tests)} of {len(tests)} such pairs."
 
 
 def _by_task(study: Study, headline: _Tests) -> Iterator[str]:
@@ -177,6 +184,8 @@ def _caveats(study: Study, places: Sequence[Place]) -> Iterator[str]:
         yield "The score is over fewer tasks than the benchmark defines."
     if any(result.incomplete for result in results):
         yield "Some samples have no score, and are left out."
+    if dropped := sum(entry not in entries for entry in study.dropped):
+        yield f"This leaves out {dropped} dropped method{'s' * (dropped > 1)}."
 
 
 def _time(pair: Pair, place: Place) -> list[str]:

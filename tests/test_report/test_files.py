@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 
-from evalsuite.report.formats import latex, markdown
+from evalsuite.report.formats import markdown
+from evalsuite.report.latex import latex_table
 from evalsuite.report.table import Table, one_line
 from tests.test_report.made_runs import HOSTILE, read_csv, samples, windows, write_run
 
@@ -70,7 +71,7 @@ def test_latex_has_no_command_of_the_users(made):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
 def test_latex_compiles(made, tmp_path):
     tables = "".join(rf"\input{{{file}}}\clearpage" for file in made[0].glob("tables/*.tex"))
-    tables += latex(Table("tall", "Tall", ["method"], [["[a] `b` --c é"], ["*d"]] * 50), "suite")
+    tables += latex_table(Table("tall", "Tall", ["method"], [["[a] `b` --c é"], ["*d λΩ≤"]] * 50), "tall")
     opening = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
     (tmp_path / "paper.tex").write_text(opening + tables + r"\end{document}")
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
