@@ -52,7 +52,7 @@ def _report(flags: argparse.Namespace) -> None:
     if (flags.figures or flags.intervals) and not flags.out:
         raise SuiteError("name a folder for the files with --out")
     threshold = None if flags.threshold is None else Threshold.parse(flags.threshold)
-    contents = Contents.of(_studies(flags), threshold)
+    contents = Contents.of(read_studies(flags), threshold)
     if flags.out:
         from evalsuite.report.files import write_report
 
@@ -64,7 +64,7 @@ def _report(flags: argparse.Namespace) -> None:
         console(sys.stderr).print(wrote, soft_wrap=True)
 
 
-def _studies(flags: argparse.Namespace) -> list["Study"]:
+def read_studies(flags: argparse.Namespace) -> list["Study"]:
     """One for each suite that has a method to show."""
     from evalsuite.output import warn_of_empty_outputs
     from evalsuite.report.pairing import pair_up

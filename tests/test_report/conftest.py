@@ -3,7 +3,9 @@ import io
 
 import pytest
 
+from evalsuite.cli import _parser
 from evalsuite.options import Options
+from evalsuite.report.command import read_studies
 from evalsuite.report.formats import as_csv
 from evalsuite.report.pairing import pair_up
 from evalsuite.report.runs import read_entries
@@ -26,3 +28,9 @@ def tables_of():
         return {t.name: list(csv.DictReader(io.StringIO(as_csv(t)))) for t in tables(study, threshold)}
 
     return make
+
+
+@pytest.fixture
+def studies_of():
+    """Those of a `report` command, one for each suite."""
+    return lambda *arguments: read_studies(_parser("longscore").parse_args(["report", *map(str, arguments)]))

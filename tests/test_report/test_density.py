@@ -46,7 +46,7 @@ def test_the_cost_table_has_both_only_beside_sparse_attention(tables_of, tmp_pat
         tmp_path / "dense", NATIVE + spending(EVICTION.format(0.5), 70, 0.8, 512, 4, choosing=0.0)
     )
     assert not {"density", "s choosing"} & tables_of(dense)["costs"][0].keys()
-    assert list(pictures(dense)) == ["qasper-costs", "qasper-by-kept-bytes", "by-task"]
+    assert list(pictures(dense)) == ["qasper-costs", "qasper-by-kept-bytes", "by-task", "differences-by-task"]
 
 
 def test_a_method_is_drawn_against_what_it_saves(tmp_path):

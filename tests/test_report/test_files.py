@@ -17,6 +17,7 @@ from evalsuite.report.table import Table, one_line
 from tests.test_report.made_runs import HOSTILE, read_csv, samples, windows, write_run
 
 SCRIPT, FORMULA, COMMAND, MIXED = HOSTILE
+RENAMED = r"@<i>α</i> \input{y} & $5"
 _WITHOUT_TORCH = """
 import sys
 from evalsuite.cli import main
@@ -43,6 +44,7 @@ def made(tmp_path_factory):
         rows += samples(method, [None], "passkey", length, first=1, depth=1.0)
     write_run(runs / "quick", rows, "quick")
     command = [sys.executable, "-c", _WITHOUT_TORCH, "report", runs, "--out", out, "--figures", "svg"]
+    command += ["--rename", "native", RENAMED]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert (result.returncode, "warning" in result.stderr) == (0, False), result.stderr
     return out, result.stdout
@@ -51,6 +53,15 @@ def made(tmp_path_factory):
 def test_the_terminal_gets_no_control_characters(made):
     assert "\x1b" not in made[1]
     assert all(one_line(text) in made[1] for text in HOSTILE)
+
+
+def test_a_new_name_stays_text(made):
+    out, printed = made
+    assert RENAMED in printed.partition("Scores across suites")[0]
+    assert read_csv(out / "tables/custom-disagreements.csv")[0]["baseline"] == f"'{RENAMED}"
+    assert "<i>" not in (out / "report.html").read_text(encoding="utf-8")
+    assert r"\<i\>α" in (out / "report.md").read_text(encoding="utf-8").partition("\n## ")[0]
+    assert "α&lt;/i&gt;" in (out / "figures/quick-passkey-by-length.svg").read_text(encoding="utf-8")
 
 
 def test_no_csv_cell_is_a_formula(made):
@@ -98,13 +109,13 @@ def test_figures_have_the_names_and_the_window(made):
         svg = (made[0] / f"figures/quick-{name}.svg").read_text()
         assert "<!-- trained window -->" in svg
         assert "<!-- _a $b^$" in svg
-    assert len(list(made[0].glob("figures/*"))) == len(names) + 2
+    assert len(list(made[0].glob("figures/*"))) == len(names) + 5
 
 
 def test_figures_come_as_pdf_and_png(report, tmp_path):
     run = write_run(tmp_path / "run", samples("native", [0, 100]))
     report(run, "--out", tmp_path, "--figures", "pdf", "png")
-    pdf, png = (file.read_bytes() for file in sorted(tmp_path.glob("figures/longbench-by-task.*")))
+    pdf, png = (file.read_bytes() for file in sorted(tmp_path.glob("figures/longbench-by-task.p*")))
     assert (pdf[:4], png[1:4], b"Type3" in pdf) == (b"%PDF", b"PNG", False)
 
 
@@ -126,8 +137,11 @@ def test_the_page_works_alone_and_offline(made, tmp_path):
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: errors.append(message.text))
         page.goto(alone.as_uri())
-        assert page.evaluate("[...document.images].map((image) => image.naturalWidth > 0)") == [True] * 6
+        assert page.evaluate("[...document.images].map((image) => image.naturalWidth > 0)") == [True] * 9
         assert page.get_by_role("columnheader", name=SCRIPT).count() == 1
+
+        assert page.locator("h1").first.inner_text() == "Verdict"
+        assert RENAMED in page.locator(".verdict").inner_text()
 
         shown = page.locator("article:visible")
         assert shown.count() == 8

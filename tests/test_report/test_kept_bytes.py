@@ -151,7 +151,7 @@ def test_a_sweep_is_one_curve(tmp_path):
 
 def test_there_is_no_figure_unless_a_method_keeps_less(tmp_path):
     rows = keeping("native", 100) + keeping("yarn", 99) + keeping("h2o:keep=1", 100)
-    assert list(pictures(write_run(tmp_path, rows))) == ["by-task"]
+    assert list(pictures(write_run(tmp_path, rows))) == ["by-task", "differences-by-task"]
 
 
 def test_a_crowded_sweep_has_a_panel_for_each_budget(tmp_path):
