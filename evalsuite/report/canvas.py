@@ -132,6 +132,11 @@ def _style(style: Style) -> dict[str, Any]:
     }
 
 
+def panels_across(panels: int, room: float) -> int:
+    """How many go in a line that has room for so many, if the lines are to be about equally full."""
+    return ceil(panels / ceil(panels / max(1, int(room))))
+
+
 def name_rows(axes: Axes, names: Sequence[str]) -> None:
     """From the top down, at 0, 1 and so on."""
     for row in range(0, len(names), 2):

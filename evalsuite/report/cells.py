@@ -13,6 +13,7 @@ from evalsuite.results import OVERALL, group_by
 _SCORE_NAMES = {
     OVERALL: "Overall score",
     "perplexity": "Perplexity",
+    "longppl": "LongPPL",
     "passkey": "Passkey score",
     "divergence": "Mean KL",
 }
@@ -45,11 +46,11 @@ def score_cells(study: Study, place: Place) -> dict[Entry, Cell]:
     """The scores that are shown at one place, with the best marked.
 
     They compete as they are printed, within each model unless each has one method. A score that lacks samples
-    does not compete, and where all tie there is no best.
+    is never marked, and where all tie there is no best.
     """
     cells = {entry: score_cell(study.scores[entry].get(place)) for entry in study.entries}
     results = {e: study.scores[e][place].result for e in study.entries if place in study.scores[e]}
-    numbers = {e: cell for e, cell in cells.items() if isinstance(cell, Number) and not results[e].incomplete}
+    numbers = {e: cell for e, cell in cells.items() if isinstance(cell, Number) and results[e].n}
     by_model = len({entry.model for entry in study.entries}) < len(study.entries)
 
     def contest(entry: Entry) -> object:
@@ -59,8 +60,9 @@ def score_cells(study: Study, place: Place) -> dict[Entry, Cell]:
     for rivals in group_by(numbers, contest).values():
         printed = {entry: float(numbers[entry].figure(results[entry].score)) for entry in rivals}
         best = (max if in_points(results[rivals[0]]) else min)(printed.values())
-        if len(set(printed.values())) > 1:
-            cells |= {entry: replace(numbers[entry], best=True) for entry in rivals if printed[entry] == best}
+        leaders = [entry for entry in rivals if printed[entry] == best]
+        if len(leaders) < len(rivals):
+            cells |= {e: replace(numbers[e], best=True) for e in leaders if not results[e].incomplete}
     return cells
 
 

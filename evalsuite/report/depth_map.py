@@ -6,7 +6,7 @@ from textwrap import fill
 
 import numpy as np
 
-from evalsuite.report.canvas import PAGE_INCHES, Canvas, Picture, mark_window
+from evalsuite.report.canvas import PAGE_INCHES, Canvas, Picture, mark_window, panels_across
 from evalsuite.report.cells import score_name
 from evalsuite.report.dots import Partial
 from evalsuite.report.panels import length_axis
@@ -14,6 +14,7 @@ from evalsuite.report.study import Study
 from evalsuite.report.table import one_line
 
 _TITLE_CHARACTERS_PER_INCH = 15
+_FRAME_INCHES = 1.2  # of the depths on the left and the colour bar on the right
 
 
 def depth_map(study: Study, task: str) -> Iterator[Picture]:
@@ -37,8 +38,8 @@ def depth_map(study: Study, task: str) -> Iterator[Picture]:
         entry: fill(one_line(entry.label), int(width * _TITLE_CHARACTERS_PER_INCH)) for entry in entries
     }
     height = 0.85 + 0.2 * max(len(depths), 4) + 0.13 * max(text.count("\n") for text in titles.values())
-    across = min(len(entries), max(1, int((PAGE_INCHES - 1.2) / width)))
-    canvas = Canvas({}, len(entries), (width + 1.2 / across, height), across)
+    across = panels_across(len(entries), (PAGE_INCHES - _FRAME_INCHES) / width)
+    canvas = Canvas({}, len(entries), (width + _FRAME_INCHES / across, height), across)
     for axes, entry in zip(canvas.panels, entries, strict=True):
         grid = [[found.get((entry, depth, length)) for length in lengths] for depth in depths]
         values = np.array([[score.result.score if score else nan for score in row] for row in grid])

@@ -1,11 +1,10 @@
 """The figures of paired differences from the baseline. Here the intervals set the axis."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from math import ceil
 
 from matplotlib.axes import Axes
 
-from evalsuite.report.canvas import PAGE_INCHES, Canvas, Picture, name_rows
+from evalsuite.report.canvas import PAGE_INCHES, Canvas, Picture, name_rows, panels_across
 from evalsuite.report.cells import score_name
 from evalsuite.report.dots import HOLLOW_NOTE, Partial, draw_points
 from evalsuite.report.inference import Difference
@@ -38,9 +37,8 @@ def differences_by_length(study: Study, task: str) -> Iterator[Picture]:
     partial = Partial(results)
     names = [one_line(pair.entry.label) for pair in found]
     names_inches = _CHARACTER_INCHES * max(map(len, names))
-    down = ceil(len(places) / max(1, int((PAGE_INCHES - names_inches) / _PANEL_INCHES)))
-    across = ceil(len(places) / down)
-    size = _PANEL_INCHES + names_inches / across, 0.5 + 0.2 / down + _ROW_INCHES * len(names)
+    across = panels_across(len(places), (PAGE_INCHES - names_inches) / _PANEL_INCHES)
+    size = _PANEL_INCHES + names_inches / across, 0.6 + _ROW_INCHES * len(names)
     canvas = Canvas({}, len(places), (max(size[0], 3.3 / across), size[1]), across)
     for axes, place in zip(canvas.panels, places, strict=True):
         there = {

@@ -15,7 +15,7 @@ from evalsuite.samples import Length
 def _models(study: Study) -> dict[str, list[Entry]]:
     """A panel for each model, unless each has a single curve and all have one window."""
     models = group_by(study.entries, lambda entry: entry.model)
-    everyone = [*study.entries, *study.dropped]
+    everyone = list(study.scores)  # with the dropped ones, on which the colours depend
     together = compares_models(everyone) and len({entry.window for entry in study.entries}) == 1
     return {"": list(study.entries)} if together else models
 

@@ -41,7 +41,7 @@ class Study:
 
     def __init__(self, entries: Sequence[Entry], pairs: Sequence[Pair]) -> None:
         self.suite, self.entries = entries[0].suite, in_order(entries)
-        self.dropped = [entry for entry in entries if not entry.shown]
+        self.dropped = [pair.entry for pair in pairs if not pair.entry.shown]
         self.pairs = [pair for entry in self.entries for pair in pairs if pair.entry is entry]
         self._all_pairs = pairs
         self.units = Units(record for entry in entries for record in entry.records.values())

@@ -12,9 +12,12 @@ def set_styles(suites: Iterable[Sequence[Entry]]) -> None:
     names = {entry: name for entries in suites for entry, name in _colour_names(entries).items()}
     groups = group_by(sorted(names, key=lambda entry: not entry.is_native), names.__getitem__)
     for colour, entries in enumerate(groups.values()):
-        variants = list(dict.fromkeys((entry.model, entry.method) for entry in entries))
-        for entry in entries:
-            entry.style = Style(colour, variants.index((entry.model, entry.method)))
+        # Where models share a suite, and so maybe a panel, their entries must differ too.
+        alike = group_by(entries, lambda entry: (entry.suite.name, entry.method)).values()
+        keys = {entry: (entry.method, index) for same in alike for index, entry in enumerate(same)}
+        variants = list(dict.fromkeys(keys.values()))
+        for entry, key in keys.items():
+            entry.style = Style(colour, variants.index(key))
 
 
 def _colour_names(entries: Sequence[Entry]) -> dict[Entry, str]:

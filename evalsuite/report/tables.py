@@ -18,6 +18,7 @@ from evalsuite.report.effective_length import Threshold, effective_length_table
 from evalsuite.report.equal_cost import equal_cost_tables
 from evalsuite.report.formulas import Place
 from evalsuite.report.inference import Difference
+from evalsuite.report.metrics import in_points
 from evalsuite.report.published import published_table
 from evalsuite.report.study import Differences, Study
 from evalsuite.report.table import Cell, Number, Table, score_cell
@@ -68,7 +69,8 @@ def _by_length(study: Study) -> Iterator[Table]:
         rows = [[entry.label, *(column[entry] for column in columns)] for entry in study.entries]
         rows.append(["(samples)", *(_counts(study, place) for place in places)])
         windows = {entry.model: f"{entry.window:,} tokens" for entry in study.entries if entry.window}
-        note = "Lower is better." * (task in ("perplexity", "divergence"))
+        results = (scores[at].result for scores in study.scores.values() for at in places if at in scores)
+        note = "Lower is better." * (not all(map(in_points, results)))
         note += "".join(f" The trained window of {model} is {window}." for model, window in windows.items())
         header = ["method", *(length_cell(study, place) for place in places)]
         yield Table(f"{task}-by-length", f"{score_name(task)} by length", header, rows, note.strip())

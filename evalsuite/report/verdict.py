@@ -35,19 +35,27 @@ def verdict(study: Study) -> list[str]:
         tests = {
             pair: {at: each[at] for at in places if at in each} for pair, each in study.differences.items()
         }
-        groups = group_by(filter(tests.get, tests), lambda pair: (pair.baseline, pair.same_model)).values()
-        paragraphs = [list(_compared(study, {pair: tests[pair] for pair in pairs})) for pairs in groups]
-        paragraphs = paragraphs or [[_not_compared(study, task)]]
-        closing = [*_at_equal_cost(study, places), *_by_task(study, tests), *_caveats(study, places)]
-        if len(paragraphs) == 1:
-            paragraphs[0] += closing
-        name = score_name(task)
-        if study.suite.name != task:
-            name += f" on {study.suite.name}"
-        found += [f"{name}: {' '.join(sentences)}" for sentences in paragraphs]
-        if len(paragraphs) > 1 and closing:
-            found.append(" ".join(closing))
+        name = score_name(task) + (f" on {study.suite.name}" if study.suite.name != task else "")
+        groups = group_by(filter(tests.get, tests), lambda pair: (not pair.same_model, pair.baseline))
+        paragraphs = []
+        for (of_models, baseline), pairs in sorted(groups.items(), key=lambda group: group[0][0]):
+            heading = name if of_models or baseline.omits_model else f"{name}, for {baseline.model}"
+            paragraphs.append([f"{heading}:", *_compared(study, {pair: tests[pair] for pair in pairs})])
+        paragraphs = paragraphs or [[f"{name}:", _not_compared(study, task)]]
+        if len(paragraphs) > 1:
+            paragraphs.append([])  # for what holds of them all
+        paragraphs[-1] += [*_at_equal_cost(study, places), *_by_task(study, tests), *_caveats(study, places)]
+        found += [" ".join(sentences) for sentences in paragraphs if sentences]
     return found
+
+
+def _name(pair: Pair) -> str:
+    """Of its entry. Within one model, the paragraph's heading has the model."""
+    return pair.entry.method if pair.same_model else pair.entry.label
+
+
+def _baseline_name(pair: Pair) -> str:
+    return pair.baseline.method if pair.same_model else pair.baseline.label
 
 
 def _not_compared(study: Study, task: str) -> str:
@@ -63,7 +71,7 @@ def _not_compared(study: Study, task: str) -> str:
 
 def _compared(study: Study, tests: _Tests) -> Iterator[str]:
     """Of the methods that have one baseline."""
-    baseline = next(iter(tests)).baseline.label
+    baseline = _baseline_name(next(iter(tests)))
     wins, losses = _with_verdict(tests, "better"), _with_verdict(tests, "worse")
     if wins:
         yield from _winners(study, wins)
@@ -75,7 +83,7 @@ def _compared(study: Study, tests: _Tests) -> Iterator[str]:
     if losses:
         # The winners' losses are a part of their cost, so they come first.
         said = [
-            f"{pair.entry.label}{_where(study, list(losses[pair]))} ({_size(study, losses[pair])})"
+            f"{_name(pair)}{_where(study, list(losses[pair]))} ({_size(study, losses[pair])})"
             for pair in sorted(losses, key=lambda pair: pair not in wins)
         ]
         yield f"Worse than {baseline}: {_listed(said)}."
@@ -107,18 +115,18 @@ def _winners(study: Study, wins: _Tests) -> Iterator[str]:
     gain = wins[leader][place]
     ours, theirs = (_unmarked(score_cell(Score(each, None))) for each in (gain.result, gain.baseline))
     there = f"At {study.suite.length_name(place[1])} it" if place[1] else "It"
-    yield f"{leader.entry.label} beats {leader.baseline.label}{_where(study, list(wins[leader]))}."
+    yield f"{_name(leader)} beats {_baseline_name(leader)}{_where(study, list(wins[leader]))}."
     yield f"{there} has {ours} against {theirs}, a difference of {_amount(gain)}."
     if spent := [*_time(leader, place), *_shares(study, leader, place)]:
         yield f"It {_listed(spent, most=len(spent))}."
     if others := [pair for pair in wins if pair is not leader]:
-        said = [f"{pair.entry.label}{_where(study, list(wins[pair]))}" for pair in others]
-        yield f"Also better than {leader.baseline.label}: {_listed(said)}."
+        said = [f"{_name(pair)}{_where(study, list(wins[pair]))}" for pair in others]
+        yield f"Also better than {_baseline_name(leader)}: {_listed(said)}."
     rivals = [pair.entry for pair in others if place in wins[pair] and pair.same_model]
     if rivals:
-        close = [rival.label for rival in rivals if not study.beats(leader.entry, rival, place)]
+        close = [rival.method for rival in rivals if not study.beats(leader.entry, rival, place)]
         claim = f"is not shown to beat {_listed(close, 'or')}" if close else "also beats every other winner"
-        yield f"{leader.entry.label} {claim}{_at(study, place)}."
+        yield f"{_name(leader)} {claim}{_at(study, place)}."
 
 
 def _undecided(study: Study, tests: _Tests) -> Iterator[str]:
@@ -131,7 +139,7 @@ def _undecided(study: Study, tests: _Tests) -> Iterator[str]:
         return min(verdicts[pair], default="not tested") if len(verdicts[pair]) < 2 else "within noise"
 
     for name, pairs in group_by(tests, kind).items():
-        yield f"{name.capitalize()}: {_listed([pair.entry.label for pair in pairs])}."
+        yield f"{name.capitalize()}: {_listed([_name(pair) for pair in pairs])}."
     if not (tested := {pair: tests[pair] for pair in tests if verdicts[pair]}):
         return
     place = _last(study, tested)
@@ -139,7 +147,7 @@ def _undecided(study: Study, tests: _Tests) -> Iterator[str]:
     if savers := [pair for pair in saved if saved[pair] and tested[pair][place].interval]:
         pair = min(savers, key=lambda pair: min(saved[pair].values()))
         spent = _listed(_shares(study, pair, place))
-        yield f"{pair.entry.label} {spent}{_at(study, place)}, and differs by {_amount(tested[pair][place])}."
+        yield f"{_name(pair)} {spent}{_at(study, place)}, and differs by {_amount(tested[pair][place])}."
 
 
 def _at_equal_cost(study: Study, places: Sequence[Place]) -> Iterator[str]:

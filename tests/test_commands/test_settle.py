@@ -24,9 +24,9 @@ def settle(evaluate, tmp_path):
 def differences(evalsuite, tmp_path):
     """What the report prints, and the size and verdict of each difference."""
 
-    def report():
+    def report(*flags):
         with mock.patch("evalsuite.report.files.figures", return_value=[]):
-            result = evalsuite("report", tmp_path / "run", "--out", tmp_path / "paper")
+            result = evalsuite("report", tmp_path / "run", "--out", tmp_path / "paper", *flags)
         rows = csv.DictReader((tmp_path / "paper/tables/perplexity-differences.csv").read_text().splitlines())
         return result.out + result.err, {row["method"]: (int(row["n"]), row["verdict"]) for row in rows}
 
@@ -61,6 +61,8 @@ def test_each_method_stops_by_itself_and_a_plain_run_completes_the_folder(
         False,
         False,
     )
+    # Dropping the baseline and a method changes no stopped figure.
+    assert differences("--methods", "truncate")[1] == {"truncate": verdicts["truncate"]}
     before = ran(run)
     assert (settle().results, ran(run)) == (result.results, before)
 

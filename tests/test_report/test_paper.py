@@ -27,7 +27,7 @@ def first(pictures):
 
 def test_the_summary_has_a_label_the_best_in_bold_and_intervals_on_request(studies_of, tmp_path):
     rows = samples("native", [40, 60]) + samples("a", [60, 80]) + samples("b", [60.04, 80])
-    write_run(tmp_path / "qa", rows + samples("c", [100, None]))
+    write_run(tmp_path / "qa", rows + samples("c", [70, None]))
     rows = [
         row for m, loss in (("a", 3), ("native", 2)) for n in (1024, 2048) for row in windows(m, [loss], n)
     ]
@@ -39,7 +39,7 @@ def test_the_summary_has_a_label_the_best_in_bold_and_intervals_on_request(studi
         r"native & $50.0$ & $\mathbf{7.39}$ \\",
         r"a & $\mathbf{70.0}$ & $20.09$ \\",
         r"b & $\mathbf{70.0}$ &  \\",
-        r"c & ?$100.0$ &  \\",
+        r"c & ?$70.0$ &  \\",
     ]
     assert (r"\label{tab:summary}" in plain, "intervals" in plain) == (True, False)
     full = latex_table(table, "summary", intervals=True)

@@ -64,6 +64,18 @@ def test_it_compares_methods_of_equal_cost(verdict_of):
     assert "At equal cost, b is worse than a: -10.0 points [-11.0, -9.0]." in verdict_of(rows)
 
 
+def test_each_model_has_a_paragraph_and_the_models_have_one(studies_of, tmp_path):
+    for model, level in (("small", 20), ("big", 60)):
+        rows = samples("native", (level + NOISE * level / 20).tolist()) + samples("yarn", [40] * 20)
+        write_run(tmp_path / model, [row | {"model": model} for row in rows], fingerprint=model)
+    said = verdict(*studies_of(tmp_path / "small", tmp_path / "big"))
+    assert [paragraph.partition(".")[0] for paragraph in said] == [
+        "qasper score on longbench, for small: yarn beats native",
+        "qasper score on longbench, for big: no method is shown to beat native",
+        "qasper score on longbench: big: native beats small: native",
+    ]
+
+
 @pytest.mark.parametrize(
     ("rows", "said"),
     [
