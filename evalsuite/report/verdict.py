@@ -114,7 +114,8 @@ def _winners(study: Study, wins: _Tests) -> Iterator[str]:
     )
     gain = wins[leader][place]
     ours, theirs = (_unmarked(score_cell(Score(each, None))) for each in (gain.result, gain.baseline))
-    there = f"At {study.suite.length_name(place[1])} it" if place[1] else "It"
+    has_several = sum(bool(length) for _, length in wins[leader]) > 1
+    there = f"At {study.suite.length_name(place[1])} it" if has_several else "It"
     yield f"{_name(leader)} beats {_baseline_name(leader)}{_where(study, list(wins[leader]))}."
     yield f"{there} has {ours} against {theirs}, a difference of {_amount(gain)}."
     if spent := [*_time(leader, place), *_shares(study, leader, place)]:

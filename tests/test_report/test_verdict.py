@@ -26,7 +26,7 @@ def test_it_says_what_won_where_by_how_much_and_at_what_cost(verdict_of):
             noisy = (loss + 0.01 * index * NOISE).tolist()
             rows += windows(method, noisy, length, seconds=1.0 + index, kept_bytes=8 if index < 2 else 4)
     assert verdict_of(rows, "perplexity", "--drop", "linear") == (
-        "Perplexity: yarn beats native at 4k. At 4k it has 12.18 against 54.60, a difference of -77.7% "
+        "Perplexity: yarn beats native at 4k. It has 12.18 against 54.60, a difference of -77.7% "
         "[-77.9, -77.5]. It took 3.00 s a sample against 1.00 and kept 50% of the baseline's cache. Also "
         "better than native: ntk at 4k. yarn also beats every other winner at 4k. Worse than native: yarn at "
         "2k (+10.5% [+9.5, +11.6]). This leaves out 1 dropped method."
