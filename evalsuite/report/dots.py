@@ -33,7 +33,7 @@ def draw_points(
     hollow: bool,
     alpha: float = 1,
 ) -> None:
-    style = canvas.style(entry, linestyle="none") | ({"markerfacecolor": "white"} if hollow else {})
+    style = canvas.style(entry, linestyle="none", **{"markerfacecolor": "white"} if hollow else {})
     axes.plot(*zip(*points, strict=True), **style, alpha=alpha, zorder=3)
 
 

@@ -227,7 +227,7 @@ def test_an_infinitebench_run_keeps_its_rules_until_others_are_named(evaluate, e
     write_rows(file, [sample | {"pred": " C", "score": 0.0} for sample in read_rows(file)])
     for flags, value in (((), 0), (("--rules", "revised"), 100)):
         assert evalsuite("score", run, "--json", *flags).rows["code_debug", None]["score"] == value
-        assert ("100.0" in evalsuite("report", run, *flags).out.split("With 95%")[0]) == bool(value)
+        assert f"native has {value}.0" in evalsuite("report", run, *flags).out
 
 
 @pytest.mark.parametrize(
