@@ -68,6 +68,19 @@ def samples():
     return {sample["id"]: sample for sample in read_samples(Path("run"))}
 
 
+@pytest.mark.slow
+def test_a_served_run_is_shown_without_its_server_and_run_again_only_by_consent(served, server, longscore):
+    assert served("--system", "Be brief.").status == 0
+    asked = len(server.received)
+    assert "[system]\nBe brief.\n[user]\nb\n--- end" in longscore("show", "run", "--id", "b").out
+    assert f"pass --endpoint {server.url}" in longscore("rerun", "run", "--out", "again").err
+    assert len(server.received) == asked
+    assert (
+        "3 had the same result" in longscore("rerun", "run", "--out", "again", "--endpoint", server.url).err
+    )
+    assert not any(KEY in file.read_text() for file in Path("run").rglob("*.*"))
+
+
 def only_for(prompt, answer):
     return lambda text: answer if text == prompt else completion()
 
@@ -526,16 +539,3 @@ def test_a_real_server_gives_the_local_engines_outputs(evaluate, checkpoint, tra
     assert "requested 'other'" in wrong.err
     write_rows(Path("rows.jsonl"), [{"context": text, "answers": ["x"]} for text in ("x" * 3000, "short")])
     assert "1 of 2 samples failed" in evaluate(*remote).err
-
-
-@pytest.mark.slow
-def test_a_served_run_is_shown_without_its_server_and_run_again_only_by_consent(served, server, longscore):
-    assert served("--system", "Be brief.").status == 0
-    asked = len(server.received)
-    assert "[system]\nBe brief.\n[user]\nb\n--- end" in longscore("show", "run", "--id", "b").out
-    assert f"pass --endpoint {server.url}" in longscore("rerun", "run", "--out", "again").err
-    assert len(server.received) == asked
-    assert (
-        "3 had the same result" in longscore("rerun", "run", "--out", "again", "--endpoint", server.url).err
-    )
-    assert not any(KEY in file.read_text() for file in Path("run").rglob("*.*"))
