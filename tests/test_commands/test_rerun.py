@@ -240,6 +240,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_removal_can_be_killed_at_any_step(custom, longscore):
     methods = ("--scaling", "native", "linear:factor=2", "truncate")
     assert custom(*methods, "--shard", "0/2").status == custom(*methods, "--settle", 5).status == 0
