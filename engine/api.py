@@ -165,9 +165,21 @@ class Engine:
         scaling: str = "native",
         stop_ids: Iterable[int] | None = None,
         stop_strings: Iterable[str] = (),
+        temperature: float = 0.0,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int = 0,
+        draws: int = 1,
         method: str | None = None,
     ) -> list[Completion]:
-        """Continues each prompt greedily. Text is used as it stands, with no chat template."""
+        """Continues each prompt, as `Generate` does. Text is used as it stands, with no chat template.
+
+        The list has `draws` completions of the first prompt, then as many of the second, and so on.
+        """
+        if not (isinstance(draws, Integral) and draws >= 1):
+            raise InputError(f"draws must be a whole number, at least 1, not {draws!r}")
+        if draws > 1 and not temperature:
+            raise InputError("draws needs a temperature above 0, since greedy outputs are all the same")
         # Made once, because the stop ids and strings may be iterators.
         template = Generate(
             [0],
@@ -175,8 +187,14 @@ class Engine:
             scaling=spec_of(scaling, method),
             stop_ids=stop_ids,
             stop_strings=stop_strings,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            seed=seed,
         )
-        return self._in_order([replace(template, tokens=ids) for ids in self._encode(prompts)], Completion)
+        firsts = [replace(template, tokens=ids) for ids in self._encode(prompts)]
+        seeds = [int(seed) + (draw << 64) for draw in range(draws)]  # far from those of the next seed
+        return self._in_order([replace(first, seed=each) for first in firsts for each in seeds], Completion)
 
     def score(
         self, texts: Iterable[str | Iterable[int]], *, scaling: str = "native", method: str | None = None

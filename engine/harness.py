@@ -254,7 +254,9 @@ class LongscoreLM(TemplateLM):  # type: ignore[misc]
         settings = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
         tokenizer = self._engine.tokenizer
         if settings["do_sample"] or settings.pop("num_beams", 1) != 1:
-            raise InputError("longscore decodes greedily; pass --gen_kwargs do_sample=False num_beams=1")
+            raise InputError(
+                "under the harness, longscore decodes greedily; pass --gen_kwargs do_sample=False num_beams=1"
+            )
         budget = settings.pop("max_gen_toks")
         stops = [stop for stop in settings.pop("until") if stop]
         taken = {

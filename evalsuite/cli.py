@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -139,6 +139,19 @@ def _score(flags: argparse.Namespace) -> None:
         print(json.dumps(results, indent=1))
 
 
+def _prediction_sets(records: Sequence[Record]) -> Iterator[tuple[str, Sequence[Record]]]:
+    """One for each arm and draw, with its name: an official scorer takes one output for each sample."""
+    for arm, group in group_by(records, lambda record: record.arm).items():
+        name = re.sub(r"[^\w.+=-]+", "_", f"{arm.model}--{arm.method}").strip("._")
+        if len(counts := {len(record.each_draw) for record in group}) > 1:
+            raise SuiteError(
+                f"the samples of {arm.method} have from {min(counts)} to {max(counts)} draws; "
+                f"run them all with --draws {max(counts)}"
+            )
+        for index, draws in enumerate(zip(*(record.each_draw for record in group), strict=True)):
+            yield name if counts == {1} else f"{name}--draw-{index}", draws
+
+
 def _export(flags: argparse.Namespace) -> None:
     suite, records, _ = _read_run(flags)
     benchmark = _benchmark(suite.name, suite.options, "official format")
@@ -148,8 +161,7 @@ def _export(flags: argparse.Namespace) -> None:
         raise SuiteError(
             f"{failed:,} samples of {flags.folder} failed or have not run; finish the run first{unsettled}"
         )
-    for arm, group in group_by(records, lambda record: record.arm).items():
-        name = re.sub(r"[^\w.+=-]+", "_", f"{arm.model}--{arm.method}").strip("._")
+    for name, group in _prediction_sets(records):
         for path, rows in benchmark.export(group, name).items():
             target = Path(flags.out).expanduser() / path
             content = "".join(json.dumps(row) + "\n" for row in rows).encode()

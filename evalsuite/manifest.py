@@ -8,6 +8,7 @@ from typing import Any, NotRequired, TypedDict
 
 from evalsuite.data.files import parse_json, read_text
 from evalsuite.data.limits import check_samples
+from evalsuite.draws import GREEDY
 from evalsuite.errors import SuiteError
 from evalsuite.looks import Stops
 from evalsuite.roster import Roster
@@ -19,6 +20,9 @@ FORMAT_VERSION = 2
 
 class _Protocol(TypedDict, total=False):
     stand_ins: dict[str, str]
+    decoding: str | None
+    seed: int
+    sampling_seed: int
 
 
 class _Model(TypedDict):
@@ -52,6 +56,7 @@ class _Declaration(TypedDict):
     samples: list[Any]
     numbered: NotRequired[list[tuple[str, int, int]]]
     settle: NotRequired[_Settle]
+    draws: NotRequired[int]
 
 
 def read_manifest(file: Path) -> dict[str, Any]:
@@ -111,6 +116,11 @@ def _migrated(settings: dict[str, Any], version: int) -> dict[str, Any]:
             specs = (spec for spec in model.get("methods", ()) if re.search(r"(^|\+)truncate($|[:+])", spec))
             if cutting := dict.fromkeys(specs, True):
                 model["cuts_prompts"] = cutting
+    for model in settings["models"].values():
+        for protocol in (model.get("protocol", {}), *model.get("contexts", {}).values()):
+            # Left unsaid, it would agree with any sampling.
+            if "mode" in protocol:
+                protocol.setdefault("decoding", None if protocol["mode"] == "likelihood" else GREEDY)
     return settings
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from evalsuite.errors import SuiteError
 
 THINKING_BUDGET = 4096  # tokens
+_MOST_DRAWS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,10 @@ class Options:
     max_new_tokens: int | None = None
     full_outputs: bool | None = None
     repetition_penalty: float | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    draws: int | None = None
     stop: list[str] | None = None
     code_sim: str | None = None
     rouge: str | None = None
@@ -57,6 +62,16 @@ class Options:
 
     def given(self) -> set[str]:
         return {option.name for option in fields(self) if getattr(self, option.name) is not None}
+
+    def check_sampling(self) -> None:
+        if not 0 <= (self.temperature or 0) < math.inf:
+            raise SuiteError("--temperature must be a finite number, 0 or above")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise SuiteError("--top-p must be above 0 and at most 1")
+        if not self.temperature and (idle := sorted(self.given() & {"top_p", "top_k", "draws"})):
+            raise SuiteError(f"{flag(idle[0])} does nothing in greedy decoding; add a --temperature above 0")
+        if (self.draws or 1) > _MOST_DRAWS:
+            raise SuiteError(f"--draws must be at most {_MOST_DRAWS:,}, since a sample's draws run together")
 
     def length_values(self, k: int = 1024) -> list[int]:
         return sorted({parse_length(text, k) for text in self.lengths or ()})
@@ -105,7 +120,7 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--data", nargs="+", metavar="PATH", help="files, folders or zips, or hf:ID[:CONFIG[:SPLIT]]")
     add("--data-revision", metavar="R", help="another revision of the data on the hub")
-    add("--seed", type=int, metavar="N", help="for generated tasks, and the order of --settle (default: 0)")
+    add("--seed", type=int, metavar="N", help="for generated tasks, sampling and --settle (default: 0)")
 
     add = parser.add_argument_group("prompts").add_argument
     add("--prompts", metavar="PATH", help="the authors' templates, or 'builtin'; a custom template")
@@ -147,6 +162,12 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
         help="go on generating after the scored part of an output is whole. No score changes",
     )
     add("--repetition-penalty", type=float, metavar="X", help="as transformers applies it (default: none)")
+
+    add = parser.add_argument_group("sampling").add_argument
+    add("--temperature", type=float, metavar="T", help="sample each token at this (default: 0, greedy)")
+    add("--top-k", type=count, metavar="K", help="sample only from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="and then only from the likeliest that add up to P")
+    add("--draws", type=count, metavar="N", help="outputs for each sample, which gets their mean score")
 
     add = parser.add_argument_group("perplexity and divergence").add_argument
     add("--stride", type=count, metavar="N", help="slide the window by N tokens, scoring each token once")

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from evalsuite.cache_costs import DENSITY_NOTE, costs_of_result, in_binary_units, mean_costs
+from evalsuite.draws import describe_sampling
 from evalsuite.results import OVERALL, Result, departures, group_by, shares
 from evalsuite.samples import Record
 from evalsuite.suites.base import Suite
@@ -55,6 +56,8 @@ def print_results(
         _print_model(out, model_rows, settings.get("window"), suite)
         if found := departures(settings, model_rows):
             out.print(f"{' '.join(found)} Not comparable with published scores.")
+        if sampling := describe_sampling(settings, (record for record in records if record.model == model)):
+            out.print(sampling)
         if suite.scoring:
             out.print(
                 "Scoring: " + ", ".join(f"{name} {value}" for name, value in suite.scoring.items()) + "."
@@ -74,7 +77,7 @@ def print_results(
 
 def warn_of_empty_outputs(records: Iterable[Record], whose: str) -> None:
     """Of one model and method. Such a task's score speaks of the prompt or the file, not of the model."""
-    answered = (record for record in records if record.pred is not None and not record.error)
+    answered = (draw for r in records if r.pred is not None and not r.error for draw in r.each_draw)
     by_task = group_by(answered, lambda record: record.task)
     if empty := [task for task, group in by_task.items() if not any((r.pred or "").strip() for r in group)]:
         log.warning("%s: every output of %s is empty.", whose, ", ".join(empty))

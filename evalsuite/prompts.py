@@ -8,6 +8,7 @@ from string import Formatter
 
 from evalsuite.boundary import context_len, question_start_in_cut
 from evalsuite.chat import Chat
+from evalsuite.draws import GREEDY
 from evalsuite.errors import SuiteError
 from evalsuite.model import Model, Tokenizer
 from evalsuite.options import THINKING_BUDGET, Options
@@ -129,7 +130,14 @@ class Prompter:
             "full_outputs": self._options.full_outputs,
             "stop": self._options.stop,
             "repetition_penalty": self._options.repetition_penalty,
+            "decoding": None if self._options.mode == "likelihood" else self._decoding_in_words(),
+            **({"sampling_seed": self._options.seed} if self._options.temperature else {}),
         }
+
+    def _decoding_in_words(self) -> str:
+        options = self._options
+        settings = {"temperature": options.temperature, "top-k": options.top_k, "top-p": options.top_p}
+        return ", ".join(f"{name} {value}" for name, value in settings.items() if value) or GREEDY
 
     def _budget(self, official: int, wrapped: bool) -> int:
         return (self._options.max_new_tokens or official) + ((self._thinking or 0) if wrapped else 0)
@@ -203,6 +211,9 @@ class Prompter:
                 stop_strings=tuple(self._options.stop or ()),
                 repetition_penalty=self._options.repetition_penalty or 1.0,
                 stop_when=stop_when if stops_early else None,
+                temperature=self._options.temperature or 0.0,
+                top_p=self._options.top_p,
+                top_k=self._options.top_k,
             ),
             self.chat.after_thought if thinks else self.chat.clean,
             context_len=context_len,

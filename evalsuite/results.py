@@ -78,7 +78,7 @@ def shares(records: Sequence[Record]) -> dict[str, float]:
     if any(record.prompt_tokens is None for record in records):
         return {}
     found = {"past_window_share": fmean(bool(record.past_window) for record in records)}
-    if generated := [record for record in records if record.stop_reason]:
+    if generated := [draw for record in records for draw in record.each_draw if draw.stop_reason]:
         found["cut_share"] = fmean(bool(record.cut_tokens) for record in generated)
         found["output_cap_share"] = fmean(record.stop_reason == "length" for record in generated)
         found["unfinished_thought_share"] = fmean(bool(record.unfinished_thought) for record in generated)

@@ -47,6 +47,7 @@ class Record:
     score: float | None = None
 
     context: str | None = None  # what was done to the prompt's context; None leaves it whole
+    draw: int | None = None  # which of the sample's sampled outputs this is, from 0. None if not sampled
     error: str | None = None  # why the sample failed. It then has no score
     key: str | None = None
     checkpoint: str | None = None  # the full fingerprint and the dtype
@@ -99,6 +100,11 @@ class Record:
         return self.arm, self.source
 
     @property
+    def each_draw(self) -> Sequence["Record"]:
+        """The record of each of the sample's outputs. Only a record that pools draws has several."""
+        return (self,)
+
+    @property
     def has_run(self) -> bool:
         return self.error not in (NOT_RUN, SKIPPED)
 
@@ -120,7 +126,7 @@ class Decoding:
     temperature: float = 0.0  # at 0 decoding is greedy, and the fields below are not set
     top_p: float | None = None
     top_k: int | None = None
-    seed: int = 0  # another for each sample and draw, and the same under every method. Below 2**31
+    seed: int = 0  # set for each draw, after the sample has its key. It is below 2**31
 
 
 @dataclass(frozen=True)

@@ -126,6 +126,7 @@ class RunFolder:
         roster: Roster,
         models: Sequence[str] = (),
         schedule: Schedule | None = None,
+        draws: int = 1,
     ) -> Path:
         """Binds the folder to the settings, and says which samples are to come, and which other `models`.
 
@@ -143,6 +144,7 @@ class RunFolder:
                 "arms": arms,
                 **roster.as_json(),
                 **({"settle": {"seed": schedule.seed, "margin": schedule.margin}} if schedule else {}),
+                **({"draws": draws} if draws > 1 else {}),
             }
         ).encode()
         file = self.path / "declared" / f"{hashlib.sha256(content).hexdigest()[:16]}.json"

@@ -1,13 +1,14 @@
 """What a run folder holds: each sample once, under one name, and none that is unlike the others."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
+from evalsuite.draws import pooled
 from evalsuite.errors import SuiteError
 from evalsuite.looks import FIRST_LOOK, Schedule, Stops
 from evalsuite.results import group_by
@@ -38,14 +39,15 @@ class StoredRun:
         self._spellings = Spellings(manifest["models"])
         self.manifest = {**manifest, "models": self._spellings.models}
         self.other_names: dict[Arm, set[Arm]] = {}
-        # Of each sample, its first result or else its last failure.
-        self.records: dict[Identity, Record] = {}
+        # Of each sample's draws, the first result or else the last failure.
+        draws: dict[Identity, dict[int | None, Record]] = {}
         first_arm = cache(self._first_arm)
         for record in lines:
             arm = first_arm(record.model, record.scaling, record.context, record.checkpoint)
             if arm.model != record.model or arm.scaling != record.scaling:
                 record = replace(record, model=arm.model, scaling=arm.scaling)
-            known = self.records.setdefault(identity := (arm, record.source), record)
+            own = draws.setdefault((arm, record.source), {})
+            known = own.get(record.draw) or next(iter(own.values()), record)
             if known.key != record.key:
                 raise SuiteError(
                     f"{path} holds {record.task} sample {record.id} twice, with different prompts or "
@@ -56,10 +58,27 @@ class StoredRun:
                     f"{path} holds {record.task} sample {record.id} twice, with its boundary at token "
                     f"{known.boundary} and at token {record.boundary}. {NOT_ONE_RUN}"
                 )
-            if known.error:
-                self.records[identity] = record
+            if own.setdefault(record.draw, record).error:
+                own[record.draw] = record
+        self._draws_declared = [
+            (set(starmap(first_arm, each["arms"])), each["samples"], each.get("draws", 1))
+            for each in declarations.values()
+        ]
+        self.records: dict[Identity, Record] = {
+            identity: record
+            for identity, own in draws.items()
+            if (record := own.get(None) or self._pooled(identity, own.values()))
+        }
         if len(declarations) > 1:
             self._check_data()
+
+    def _pooled(self, identity: Identity, draws: Collection[Record]) -> Record | None:
+        """Of as many draws as a command declared. Those of a command that was given up are left out."""
+        arm, source = identity
+        declared = (count for arms, roster, count in self._draws_declared if arm in arms and source in roster)
+        needed = max(declared, default=1 + max(each.draw or 0 for each in draws))
+        wanted = [each for each in draws if (each.draw or 0) < needed]
+        return pooled(wanted, needed) if wanted else None
 
     def _first_arm(self, model: str, scaling: str, context: str | None, checkpoint: str | None = None) -> Arm:
         named = Arm(model, scaling, context)
@@ -129,7 +148,10 @@ class StoredRun:
                 arm, stop = self._first_arm(*named), stops.get((named[1], cell))
                 needed = set(schedule.first(cell, stop)) if schedule and stop else roster
                 for source in ((*cell, id) for id in ids):
-                    if (arm, source) in self.records:
+                    if record := self.records.get((arm, source)):
+                        unfinished |= not record.has_run and len(record.each_draw) < declaration.get(
+                            "draws", 1
+                        )
                         continue
                     if source in needed:
                         missing[arm, source], unfinished = NOT_RUN, True

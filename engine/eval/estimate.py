@@ -30,6 +30,11 @@ def estimate(core: EngineCore, requests: Iterable[Request]) -> Estimate:
     config, backend = core.executor.config, core.executor.backend
     jobs = Intake(requests, core.new_planner(), core.vocabulary).jobs
     meter, rate = WorkMeter(config, core.executor.tp), _measured_rate(config, backend)
+    # The draws of a sample share their prefill.
+    prefills = {
+        (job.plan.key, hash(job.prompt.tobytes())): meter.cost(job, end=len(job.prompt)) for job in jobs
+    }
+    least = sum(prefills.values())
     return Estimate(
         max(
             (
@@ -38,8 +43,8 @@ def estimate(core: EngineCore, requests: Iterable[Request]) -> Estimate:
             ),
             default=0,
         ),
-        sum(meter.cost(job, end=len(job.prompt)) for job in jobs) / rate,
-        sum(map(meter.cost, jobs)) / rate,
+        least / rate,
+        (least + sum(meter.cost(job, start=len(job.prompt)) for job in jobs)) / rate,
     )
 
 

@@ -50,6 +50,7 @@ def _is_surveyed_whole(part: ModelRun) -> bool:
 def _describe_samples(part: ModelRun) -> str:
     drafts, tokens = part.workload.drafts, sum(len(sample.tokens) for sample in part.survey.values())
     text = f"{len(drafts.roster):,} of {part.title} for each method"
+    text += f", {part.draws:,} draws of each" * (part.draws > 1)
     # --dry-run builds them all, and so can count.
     return f"{text}, with {tokens:,} prompt tokens" if _is_surveyed_whole(part) else text
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -22,6 +23,7 @@ from engine.methods.spec import Chain
 from engine.model_info import ModelInfo
 from engine.workers.shares import prompt_cost
 from evalsuite.contexts import Summaries
+from evalsuite.draws import drawn, pooled
 from evalsuite.looks import Schedule, Stops
 from evalsuite.manifest import copied, merge_settings
 from evalsuite.results import group_by
@@ -57,6 +59,7 @@ class ModelRun:
         self.suite = suite
         self._folder, self._preview = folder, preview
         self.stored: dict[Source, dict[str, Record]] = {}  # each sample's records, by method
+        self.draws = suite.options.draws or 1
         self._was_settled = False  # whether the folder has cells that ran only under --settle
         self._declaration: Path | None = None
         self._checkpoint = _checkpoint_settings(model, preview)
@@ -130,9 +133,9 @@ class ModelRun:
         if not self._folder.exists:
             return
         run = self._folder.read(settings)
-        for (arm, source), record in run.records.items():
+        for (arm, _), record in run.records.items():
             if (arm.model, arm.context) == (self._name, self._context):
-                self.stored.setdefault(source, {})[arm.scaling] = record
+                self._store([each for each in record.each_draw if (each.draw or 0) < self.draws])
         self._was_settled = any(map(run.settled_cells, self.arms.values()))
         if not self._lacks_summaries:
             drafts = [self.workload.drafts[each] for each in sources_to_compare(self.stored, self.workload)]
@@ -141,10 +144,19 @@ class ModelRun:
                     self._compare_with_stored(samples)
         refuse_other_data(run, self._name, self.suite, self.workload)
 
+    def _store(self, draws: Sequence[Record]) -> None:
+        """Sets what is known of one sample under one method."""
+        if draws:
+            self.stored.setdefault(draws[0].source, {})[draws[0].scaling] = pooled(draws, self.draws)
+
+    def _stored_draws(self, source: Source, method: str) -> Sequence[Record]:
+        record = self.stored.get(source, {}).get(method)
+        return record.each_draw if record else ()
+
     def _compare_with_stored(self, samples: Iterable[Sample]) -> None:
         for sample in () if self._lacks_summaries else samples:
             for method, record in self.stored.get(sample.record.source, {}).items():
-                refuse_if_unlike(record, sample, self.chains.get(method))
+                refuse_if_unlike(record.each_draw[0], sample, self.chains.get(method))
 
     def _built(self, drafts: Drafts, requests: Callable[[Draft], int]) -> Generator[list[Sample], None, None]:
         def build(draft: Draft) -> Sample:
@@ -157,14 +169,14 @@ class ModelRun:
     def own_records(self) -> Iterator[Record]:
         """Those that are known of this command's samples and methods."""
         own = (records for source, records in self.stored.items() if source in self.drafts.roster)
-        return (record for records in own for method, record in records.items() if method in self.chains)
+        return (r for records in own for method, r in records.items() if method in self.chains and r.has_run)
 
     def is_done(self, source: Source, method: str) -> bool:
         record = self.stored.get(source, {}).get(method)
         return record is not None and not record.error
 
     def rounds(self, drafts: Drafts, wanted: Wanted) -> Generator[list[Sample], None, None]:
-        """The samples that the folder lacks or that failed, each once for every such method."""
+        """The samples that the folder lacks or that failed, each once for every such method and draw."""
         labels: dict[str, Any] = {
             "model": self._name,
             "checkpoint": None if self._preview else checkpoint_mark(self._checkpoint),
@@ -180,12 +192,20 @@ class ModelRun:
             boundary = boundary_under(self.chains[method], sample)
             return replace(sample, record=replace(sample.record, boundary=boundary, **own, **labels))
 
-        with closing(self._built(drafts, lambda draft: len(missing(draft.source)))) as rounds:
+        with closing(self._built(drafts, lambda draft: len(missing(draft.source)) * self.draws)) as rounds:
             for samples in rounds:
                 self._check_round(samples)
                 pairs = ((method, sample) for sample in samples for method in missing(sample.record.source))
                 by_method = group_by(pairs, lambda pair: pair[0]).values()
-                yield [labelled(sample, method) for group in by_method for method, sample in group]
+                to_run = (labelled(sample, method) for group in by_method for method, sample in group)
+                yield [draw for sample in to_run for draw in self._missing_draws(sample)]
+
+    def _missing_draws(self, sample: Sample) -> Sequence[Sample]:
+        if not (isinstance(sample, Question) and sample.decoding.temperature):
+            return [sample]
+        stored = self._stored_draws(sample.record.source, sample.record.scaling)
+        done = {each.draw for each in stored if not each.error}
+        return [drawn(sample, self.suite.options.seed, n) for n in range(self.draws) if n not in done]
 
     def _check_round(self, samples: Sequence[Sample]) -> None:
         """For what the survey could not tell."""
@@ -210,7 +230,9 @@ class ModelRun:
             self.engine.load()
         if self._folder and (done < total or schedule or self._was_settled):
             arms, roster = list(self.arms.values()), self.workload.drafts.roster
-            self._declaration = self._folder.declare(self.settings(), arms, roster, models, schedule)
+            self._declaration = self._folder.declare(
+                self.settings(), arms, roster, models, schedule, self.draws
+            )
         elif self._folder and self.stored and os.access(self._folder.path, os.W_OK):
             # With nothing to run, the folder may still lack the full fingerprint, or this name of the model.
             merge_settings(merged := copied(known := self._folder.manifest()), self.settings())
@@ -250,16 +272,20 @@ class ModelRun:
 
         def keep(unscored: Record) -> None:
             record = self.suite.scored(unscored)
-            self.stored.setdefault(record.source, {})[record.scaling] = record
+            known = self._stored_draws(record.source, record.scaling)
+            self._store([record, *(each for each in known if each.draw != record.draw)])
             if self._folder:
                 self._folder.append(record)
             if record.error:
                 log.warning("A sample of %s failed under %s. %s", record.task, record.scaling, record.error)
-            progress.sample_finished()
+            draws_left[record.identity] -= 1
+            if not draws_left[record.identity]:
+                progress.sample_finished()
 
         with progress, closing(self.rounds(drafts, wanted)) as rounds:
             for samples in rounds:
-                progress.begin_round(sum(prompt_cost(drafts[each.record.source].size) for each in samples))
+                draws_left = Counter(each.record.identity for each in samples)
+                progress.begin_round(sum(prompt_cost(drafts[source].size) for _, source in draws_left))
                 for_each_in_background(run_samples(self.engine, samples, progress.update), keep)
 
 

@@ -108,7 +108,7 @@ def _rows(part: ModelRun, core: EngineCore) -> list[dict[str, Any]]:
         for method, missing in group_by(of_round, lambda sample: sample.record.scaling).items():
             row = rows[method]
             estimated = estimate(core, [request for sample in missing for request in requests_for(sample)])
-            row["prompt_tokens"] += sum(len(sample.tokens) for sample in missing)
+            row["prompt_tokens"] += sum({each.record.source: len(each.tokens) for each in missing}.values())
             row["output_budget"] += sum(sample.total_len - len(sample.tokens) for sample in missing)
             row["cache_bytes"] = max(row["cache_bytes"], estimated.cache_bytes)
             row["least_seconds"] += estimated.least_seconds

@@ -130,7 +130,8 @@ def run_samples(
             if isinstance(sample, Question) and sample.follow_up and not record.error:
                 second = sample.follow_up(record)
                 labels = {name: getattr(record, name) for name in _OF_THE_RUN}
-                seconds.append(replace(second, record=replace(second.record, **labels)))
+                decoding = replace(second.decoding, seed=sample.decoding.seed)
+                seconds.append(replace(second, record=replace(second.record, **labels), decoding=decoding))
             else:
                 yield record
         yield from (record for _, record in _run(engine, seconds, None))

@@ -26,6 +26,17 @@ class Targets:
     keeps_states: bool = False  # whether the rows' final hidden states are wanted too
 
 
+class Filters(NamedTuple):
+    """What shapes the distribution that a token is drawn from, as in `Generate`."""
+
+    temperature: float = 0  # 0 takes the likeliest token
+    top_k: int | None = None
+    top_p: float | None = None
+
+
+_LIKELIEST = Filters()
+
+
 @dataclass(frozen=True)
 class Sampling:
     """Asks for the next token from each of a chunk's rows of logits."""
@@ -33,6 +44,13 @@ class Sampling:
     banned: Sequence[Collection[int]] = ()  # by row of logits. Later rows may choose any id
     repetition_penalty: float = 1
     seen: Sequence[int] = ()  # the ids that the penalty applies to
+    filters: Filters = _LIKELIEST
+    seed: int = 0
+    position: int = 0  # in the output, of the first row's token
+
+    @property
+    def needs_whole_logits(self) -> bool:
+        return self.repetition_penalty != 1 or self.filters.temperature > 0
 
 
 GREEDY = Sampling()

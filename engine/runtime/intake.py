@@ -14,6 +14,7 @@ from engine.methods.spec import Chain
 from engine.requests import Completion, Generate, LogProbs, Request, Result, Score, boundary_of, total_time
 from engine.runtime.jobs import Generation, Job, ScoredStates, Scoring
 from engine.runtime.planner import PlanKey, Planner
+from engine.runtime.random_tokens import prompt_seed
 from engine.runtime.scheduler import Finished
 from engine.runtime.vocabulary import Vocabulary
 
@@ -38,6 +39,9 @@ class Intake:
         for index, request in enumerate(requests):
             if not isinstance(request, Generate | Score):
                 raise InputError(f"a request must be a Generate or a Score, not a {type(request).__name__}")
+            if isinstance(request, Generate) and request.temperature:
+                # Before a method cuts the prompt, so that all methods get the same random numbers.
+                request = replace(request, seed=prompt_seed(request.seed, request.tokens))
             chain = parse(request.scaling)
             pieces = self._pieces(request, chain)
             jobs = [self._job(piece, chain) for piece in pieces.requests]

@@ -9,7 +9,7 @@ from functools import cached_property
 from torch import Tensor
 
 from engine.requests import Completion, Generate, LogProbs, Result, Score, StopReason
-from engine.runtime.batch import AWAITED, GREEDY, Chunk, Compressed, Sampling, StepOutput, Targets
+from engine.runtime.batch import AWAITED, GREEDY, Chunk, Compressed, Filters, Sampling, StepOutput, Targets
 from engine.runtime.drafts import Drafter
 from engine.runtime.planner import RequestPlan
 
@@ -92,6 +92,7 @@ class Generation(Job):
         self._drafter: Drafter | None = None
         self._stops_on_text = bool(request.stop_strings or request.stop_when)
         self._may_stop_from = len(self.prompt) + request.min_new_tokens - 1
+        self._filters = Filters(request.temperature, request.top_k, request.top_p)
 
     def tokens(self, start: int, end: int) -> Sequence[int]:
         if start == self.num_tokens - 1 and end == self.num_input_tokens and self._output:
@@ -106,10 +107,11 @@ class Generation(Job):
 
     def wanted(self, start: int, end: int) -> Sampling:
         penalty = self.request.repetition_penalty
-        if penalty == 1 and start >= self._may_stop_from:
+        if penalty == 1 and start >= self._may_stop_from and not self.request.temperature:
             return GREEDY
         banned = [self._stop_ids] * (min(end, self._may_stop_from) - start)
-        return Sampling(banned, penalty, () if penalty == 1 else self._prompt_ids + array("i", self._output))
+        seen = () if penalty == 1 else self._prompt_ids + array("i", self._output)
+        return Sampling(banned, penalty, seen, self._filters, self.request.seed, start + 1 - len(self.prompt))
 
     @cached_property
     def _prompt_ids(self) -> "array[int]":

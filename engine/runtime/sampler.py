@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise, takewhile
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,16 +23,24 @@ from engine.runtime.batch import (
     Batch,
     Chunk,
     Columns,
+    Filters,
     PendingOutput,
     Sampling,
     StepOutput,
     Targets,
 )
+from engine.runtime.random_tokens import draw, probabilities, random_bits
 from engine_kernels.reference import capped
 
-PENALISED_TOGETHER = 32  # rows, each of which needs its whole logits
+WHOLE_ROWS = 32  # the most rows whose whole logits exist at once
 
 _Value = TypeVar("_Value")
+
+
+class _Row(NamedTuple):
+    index: int  # among the step's rows of logits
+    wanted: Sampling
+    position: int  # of its token in the output
 
 
 class Sampler:
@@ -122,19 +130,24 @@ class Sampler:
         return complete
 
     def _choose(self, hidden: Tensor, chunks: Columns) -> tuple[Tensor, Tensor]:
-        """Each row's best float32 logit, and its token."""
+        """Each row's best float32 logit, and the token that is chosen from the row."""
         backend = self._backend
+        ends = accumulate(chunks.num_logits)
         constrained = [
-            (row, wanted)
-            for row, wanted in zip(accumulate(chunks.num_logits, initial=0), chunks.wanted, strict=False)
+            (range(end - count, end), wanted)
+            for end, count, wanted in zip(ends, chunks.num_logits, chunks.wanted, strict=True)
             if wanted is not GREEDY and isinstance(wanted, Sampling)
         ]
-        bans = {first + n: ids for first, wanted in constrained for n, ids in enumerate(wanted.banned)}
-        penalised = [(row, wanted) for row, wanted in constrained if wanted.repetition_penalty != 1]
+        bans = {rows[n]: ids for rows, wanted in constrained for n, ids in enumerate(wanted.banned)}
         banned = np.full((len(hidden), max([1, *map(len, bans.values())])), -1)
         for row, ids in bans.items():
             banned[row, : len(ids)] = list(ids)
-        if len(penalised) < len(hidden):
+        whole: dict[Filters, list[_Row]] = {}
+        for rows, wanted in constrained:
+            if wanted.needs_whole_logits:
+                own = (_Row(row, wanted, wanted.position + n) for n, row in enumerate(rows))
+                whole.setdefault(wanted.filters, []).extend(own)
+        if sum(map(len, whole.values())) < len(hidden):
             # A soft cap keeps the order of the logits, so it is left out.
             best, tokens = backend.arg_max(
                 hidden, self.decoder.head, backend.upload(torch.from_numpy(banned))
@@ -142,23 +155,30 @@ class Sampler:
         else:
             best = hidden.new_empty(len(hidden), dtype=torch.float32)
             tokens = hidden.new_empty(len(hidden), dtype=torch.int64)
-        for first in range(0, len(penalised), PENALISED_TOGETHER):
-            some = dict(penalised[first : first + PENALISED_TOGETHER])
-            rows = self._ids(some)
-            best[rows], tokens[rows] = self._penalised_logits(hidden[rows], some.values()).max(1)
+        for alike in whole.values():
+            for first in range(0, len(alike), WHOLE_ROWS):
+                some = alike[first : first + WHOLE_ROWS]
+                indices = self._ids([row.index for row in some])
+                best[indices], tokens[indices] = self._from_whole_logits(hidden[indices], some, bans)
         return best, tokens
 
-    def _penalised_logits(self, hidden: Tensor, wanted: Iterable[Sampling]) -> Tensor:
-        """The penalty is rare, so it stays out of the fused kernel. Each request that has it has one row."""
-        logits = capped(
-            self._backend.logits(hidden, self.decoder.head).float(), self.decoder.config.logit_cap
-        )
-        for row, each in zip(logits, wanted, strict=True):
-            seen, penalty = self._ids(each.seen), each.repetition_penalty
-            row[seen] = row[seen] * torch.where(row[seen] < 0, penalty, 1 / penalty)
-            for ids in each.banned:
-                row.index_fill_(0, self._ids(ids), -math.inf)
-        return logits
+    def _from_whole_logits(
+        self, hidden: Tensor, rows: Sequence[_Row], bans: Mapping[int, Collection[int]]
+    ) -> tuple[Tensor, Tensor]:
+        """As `_choose`, for rows with equal filters that the fused kernel cannot serve."""
+        backend, config = self._backend, self.decoder.config
+        logits = capped(backend.logits(hidden, self.decoder.head).float(), config.logit_cap)
+        for place, (index, wanted, _) in enumerate(rows):
+            if (penalty := wanted.repetition_penalty) != 1:
+                row, seen = logits[place], self._ids(wanted.seen)
+                row[seen] = row[seen] * torch.where(row[seen] < 0, penalty, 1 / penalty)
+            if bans.get(index):
+                logits[place].index_fill_(0, self._ids(bans[index]), -math.inf)
+        best, likeliest = logits.max(1)
+        if not (filters := rows[0].wanted.filters).temperature:
+            return best, likeliest
+        bits = random_bits([(row.wanted.seed, row.position) for row in rows], logits.shape[1])
+        return best, draw(probabilities(logits, filters), backend.upload(bits))
 
     def _ids(self, ids: Collection[int]) -> Tensor:
         return self._backend.upload(torch.tensor(list(ids), dtype=torch.int64))

@@ -49,7 +49,10 @@ def deduplicate(jobs: Sequence[Job]) -> dict[Job, list[Job]]:
 
 def _kind(job: Job, length: int) -> Hashable:
     """Jobs of different kinds do not compute the same over their first `length` tokens."""
-    return job if job.plan.keeps_state else (job.plan.compression, last_values(job.plan.layers, length))
+    if job.plan.keeps_state:
+        return job
+    seed = job.request.seed if isinstance(job, Generation) else 0  # a prompt may have thousands of draws
+    return job.plan.compression, last_values(job.plan.layers, length), seed
 
 
 def _covers(original: Job, job: Job) -> bool:

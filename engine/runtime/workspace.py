@@ -9,13 +9,14 @@ from engine.model.sizes import layer_input_width
 from engine.model.tensor_parallel import TensorParallel
 from engine.runtime.decode_tables import SEAT_ROWS
 from engine.runtime.planner import RequestPlan
-from engine.runtime.sampler import PENALISED_TOGETHER
+from engine.runtime.sampler import WHOLE_ROWS
 from engine.runtime.scheduler import MAX_RUNNING
 from engine_kernels.contract import DECODE_TOKENS
 from engine_kernels.reference import HEAD_SLICE, Backend
 
 # The partial results of attention that is split over keys, and cuBLAS's own memory.
 _KERNEL_SCRATCH = 192 << 20
+_BYTES_PER_LOGIT = 48  # while a token is drawn: a few float32 copies, and a sort with its indices
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,13 @@ class Workspace:
         # Seats are a power of two in number, and are shorter where a method needs many rotations.
         table_rows = tokens * rotations + 2 * requests * SEAT_ROWS * min(rotations, 4)
         metadata = table_rows * 4 * self.config.attention.head_dim  # a float32 cosine and sine for each pair
+        # The layers' activations are gone by the time that tokens are chosen.
+        choosing = _BYTES_PER_LOGIT * min(decoded, WHOLE_ROWS) * self.config.vocab
+        step = metadata + max(tokens * self._token_bytes, choosing)
         if not self.backend.fuses_operations:
-            return metadata + tokens * self._token_bytes + 8 * decoded * self.config.vocab
+            return step + 8 * decoded * self.config.vocab
         # CUDA graphs keep a decode step's activations in a pool of their own.
-        logits = 16 * min(requests, PENALISED_TOGETHER) * self.config.vocab
-        return metadata + (tokens + decoded) * self._token_bytes + logits + _KERNEL_SCRATCH
+        return step + decoded * self._token_bytes + _KERNEL_SCRATCH
 
     @cached_property
     def _token_bytes(self) -> int:

@@ -30,11 +30,20 @@ def disagreements(study: Study) -> list[Disagreement]:
     return sorted(found, key=lambda each: -abs(each.gap))
 
 
+def _outputs(record: Record, base: Record) -> list[str]:
+    """Of several draws, the better side's best and the other side's worst."""
+    sides = (max, min) if (record.score or 0) > (base.score or 0) else (min, max)
+    return [
+        choose(each.each_draw, key=lambda draw: draw.score or 0).pred or ""
+        for choose, each in zip(sides, (record, base), strict=True)
+    ]
+
+
 def disagreement_table(found: list[Disagreement]) -> Table:
     def rows() -> Iterator[list[Cell]]:
         for pair, record, base in found:
             names = [pair.entry.label, pair.baseline.label, record.task, str(record.length or ""), record.id]
-            texts = ["\n".join(record.answers), record.pred or "", base.pred or ""]
+            texts = ["\n".join(record.answers), *_outputs(record, base)]
             yield [*names, Number(record.score), Number(base.score), *texts]
 
     header = ["method", "baseline", "task", "length", "id", "score", "baseline score", "answers"]

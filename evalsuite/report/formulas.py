@@ -38,7 +38,7 @@ class Formulas:
 
     def weights(self, cells: Sequence[Sequence[Record]], metrics: Sequence[Metric]) -> dict[Place, Floats]:
         """Over the cells, for each result that is a weighted mean of them."""
-        examples = [cell[0] for cell in cells]
+        examples = [cell[0].each_draw[0] for cell in cells]
         sizes = [len(cell) for cell in cells]
         levels = np.random.default_rng(0).uniform(50, 100, len(cells)).tolist()
         trial = list(map(_scoring, examples, levels))

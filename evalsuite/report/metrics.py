@@ -49,7 +49,9 @@ def metric_of(suite: Suite, name: str) -> Metric:
         return Metric(lambda record: (record.score or 0, 1), _ratios)
 
     def counts(record: Record) -> Sequence[float]:
-        return bleu_counts(suite.scored_part(record), tuple(record.answers), name == "bleu-zh")
+        outputs, answers = map(suite.scored_part, record.each_draw), tuple(record.answers)
+        of_draws = (bleu_counts(output, answers, name == "bleu-zh") for output in outputs)
+        return [sum(column) for column in zip(*of_draws, strict=True)]
 
     return Metric(counts, lambda sums: 100 * np.array([bleu_of_counts(row) for row in sums.tolist()]))
 

@@ -123,6 +123,10 @@ def _check_protocols(pair: Pair) -> None:
     changed = dict(differing(one.protocol, other.protocol))
     if context := parse_context(one.arm.context):
         changed = {name: values for name, values in changed.items() if name not in context.protocol}
+    # Outputs that were drawn with other random numbers still pair by their sample.
+    changed.pop("sampling_seed", None)
+    if one.data_seeds & other.data_seeds:
+        changed.pop("seed", None)
     # A model brings its own chat format, and a limit that cut nothing changed nothing.
     if not pair.same_model:
         changed.pop("chat_format", None)

@@ -87,6 +87,8 @@ def _obstacle(study: Study, entry: Entry) -> str | None:
         return "the templates are not the official ones"
     if changed := [name for name in _UNSET if entry.protocol.get(name)]:
         return f"{changed[0]} was set"
+    if entry.sampling_seed is not None:
+        return "the outputs were sampled"
     if changed := [name for name, value in _SCORING.items() if study.suite.scoring[name] != value]:
         return f"{changed[0]} is not the official scorer's"
     if entry.arm.context:

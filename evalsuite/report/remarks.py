@@ -1,5 +1,6 @@
 """What a reader must know before a study's tables."""
 
+from evalsuite.draws import describe_sampling
 from evalsuite.report.published import why_not_published
 from evalsuite.report.study import Study
 from evalsuite.results import departures, describe_missing
@@ -19,6 +20,10 @@ def remarks(study: Study) -> list[str]:
     for entry in study.entries:
         if stand_ins := departures(entry.settings, [score.result for score in study.scores[entry].values()]):
             found.append(f"{' '.join(stand_ins)} Not comparable with published scores.")
+        if sampling := describe_sampling(entry.settings, entry.records.values()):
+            found.append(sampling)
+        if len(entry.data_seeds) > 1:
+            found.append(f"The samples of --seed {', '.join(map(str, sorted(entry.data_seeds)))} are pooled.")
         if missing := describe_missing(list(entry.records.values())):
             found.append(f"{entry.label}: {missing}")
         if failed := [r.error for r in entry.records.values() if r.error and r.has_run]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from evalsuite.draws import pooled
 from evalsuite.errors import SuiteError, choose
 from evalsuite.looks import Looks
 from evalsuite.options import Options, flag, length_meanings
@@ -42,6 +43,10 @@ class Entry:
     method: str = ""
     label: str = ""
     left_out: int = 0  # samples that another entry lacks
+    data_seeds: set[int] = field(init=False)  # that its samples were generated from
+
+    def __post_init__(self) -> None:
+        self.data_seeds = {self._protocol["seed"]} if "seed" in self._protocol else set()
 
     @property
     def imported(self) -> bool:
@@ -83,6 +88,11 @@ class Entry:
         return bool(self._protocol.get("full_outputs"))
 
     @property
+    def sampling_seed(self) -> int | None:
+        """None if no output was sampled."""
+        return self._protocol.get("sampling_seed")
+
+    @property
     def protocol(self) -> dict[str, Any]:
         """Less what changes no score: where the text lay, and whether outputs ran to their end."""
         return {name: value for name, value in self._protocol.items() if name not in ("text", "full_outputs")}
@@ -109,6 +119,9 @@ def read_entries(paths: Sequence[str], suite: str | None, options: Options) -> d
         if changed := dict(differing(group[0].suite.scoring, *(entry.suite.scoring for entry in group))):
             name, values = next(iter(changed.items()))
             raise SuiteError(f"the runs were scored differently: {name} is {values}. Pass {flag(name)}")
+        if len({seed for entry in group for seed in entry.data_seeds}) > 1:
+            for entry in group:
+                _put_seed_in_ids(entry)
     return {name: _labelled(_joined(group)) for name, group in by_suite.items()}
 
 
@@ -194,6 +207,20 @@ def _select(entries: Sequence[Entry], options: Options) -> None:
         }
 
 
+def _put_seed_in_ids(entry: Entry) -> None:
+    """Every seed numbers its samples from 0, and they are other samples."""
+
+    def renamed(source: Source) -> Source:
+        task, length, id = source
+        if not entry.data_seeds or task in entry.suite.unseeded_tasks:
+            return source
+        return task, length, f"{id} (seed {min(entry.data_seeds)})"
+
+    records = (replace(record, id=renamed(source)[2]) for source, record in entry.records.items())
+    entry.records = {record.source: record for record in records}
+    entry.looks = replace(entry.looks, entered={renamed(s): n for s, n in entry.looks.entered.items()})
+
+
 def _joined(entries: Sequence[Entry]) -> list[Entry]:
     """An arm that is in several folders becomes one, unless its name stands for different things there."""
     groups: list[list[Entry]] = []
@@ -203,8 +230,13 @@ def _joined(entries: Sequence[Entry]) -> list[Entry]:
         else:
             groups.append([entry])
     for first, *others in (group for group in groups if len(group) > 1):
-        for entry in others:
-            _add_to(first, entry)
+        # Folders with one sampling seed repeat each other's draws, and those with another add new ones.
+        by_seed = group_by((first, *others), lambda entry: entry.sampling_seed).values()
+        for leader, *repeats in by_seed:
+            for entry in repeats:
+                _add_to(leader, entry)
+            if leader is not first:
+                _add_to(first, leader)
         ran = {source for source, record in first.records.items() if record.has_run}
         declared = dict.fromkeys(tuple(each) for entry in (first, *others) for each in entry.declared)
         if rows := from_other_data(ran, list(declared)):
@@ -216,18 +248,30 @@ def _joined(entries: Sequence[Entry]) -> list[Entry]:
 def _add_to(first: Entry, entry: Entry) -> None:
     first.other_names |= {entry.arm, *entry.other_names}
     first.looks |= entry.looks
+    first.data_seeds |= entry.data_seeds
     unlike = 0
     for source, stored in entry.records.items():
         record = stored if entry.arm == first.arm else replace(stored, **first.arm._asdict())
         known = first.records.setdefault(source, record)
-        if not record.has_run:
-            continue
-        if known.has_run and known.key != record.key:
+        if known.has_run and record.has_run and known.key != record.key:
             raise SuiteError(
                 f"{first.folder} and {entry.folder} hold {record.task} sample {record.id} with different "
                 "prompts or answers"
             )
-        if known.error:
+        is_sampled = any(each.each_draw[0].draw is not None for each in (known, record))
+        if is_sampled and known is not record and first.sampling_seed != entry.sampling_seed:
+            if first.looks.orders:
+                raise SuiteError(
+                    f"{first.folder} and {entry.folder} hold draws of the same samples, and --settle chose "
+                    "those samples by their results. Report them apart"
+                )
+            draws = [*known.each_draw, *record.each_draw]
+            first.records[source] = (
+                known if known.error else record if record.error else pooled(draws, len(draws))
+            )
+        elif record.has_run and (
+            known.error or (not record.error and len(record.each_draw) > len(known.each_draw))
+        ):
             first.records[source] = record
         elif not record.error:
             unlike += known.pred != record.pred and first.full_outputs == entry.full_outputs
@@ -245,7 +289,7 @@ def _same_arm(one: Entry, other: Entry) -> bool:
         (one.description, one.arm.context) == (other.description, other.arm.context)
         and one.checkpoint == other.checkpoint
         and same_checkpoint(one.arm.model, one.settings, other.arm.model, other.settings)
-        and not any(differing(one.protocol, other.protocol))
+        and dict(differing(one.protocol, other.protocol)).keys() <= {"seed", "sampling_seed"}
     )
 
 

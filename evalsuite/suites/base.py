@@ -11,6 +11,7 @@ from evalsuite.chat import CHAT_FORMATS
 from evalsuite.contexts import parse_context
 from evalsuite.data.files import File, list_files, match_tasks, row_files
 from evalsuite.data.rows import HUB_PREFIX, Row, check_unique_ids, read_rows
+from evalsuite.draws import pooled
 from evalsuite.errors import SuiteError, choose
 from evalsuite.model import Model
 from evalsuite.options import Options, flag
@@ -19,7 +20,10 @@ from evalsuite.results import Result, group_by, with_failures
 from evalsuite.samples import Length, Record, Sample
 from evalsuite.workload import Draft, Drafts, Workload
 
-_GENERATION_OPTIONS = frozenset({"thinking", "max_new_tokens", "full_outputs", "repetition_penalty", "stop"})
+_GENERATION_OPTIONS = frozenset(
+    {"thinking", "max_new_tokens", "full_outputs", "repetition_penalty", "stop"}
+    | {"temperature", "top_p", "top_k", "draws"}
+)
 PROMPT_OPTIONS = _GENERATION_OPTIONS - {"stop"} | {"context", "chat_format"}
 
 
@@ -31,6 +35,7 @@ class Suite(ABC):
     adds_baseline: ClassVar[bool] = False  # `baseline` runs beside the methods that were named
     baseline = "native"
     generated: ClassVar[bool] = False  # its samples are drawn from --seed
+    unseeded_tasks: ClassVar[Sequence[str]] = ()  # of such a suite, those that every seed gives alike
     k: ClassVar[int] = 1024
     bins: ClassVar[Sequence[str]] = ()  # where lengths have names
 
@@ -42,6 +47,9 @@ class Suite(ABC):
             options,
             context=str(self.context) if self.context else None,
             mode=None if options.mode == "direct" else options.mode,
+            temperature=float(options.temperature) if options.temperature else None,
+            top_p=None if options.top_p == 1 else options.top_p,
+            draws=None if options.draws == 1 else options.draws,
         )
         if unused := sorted(options.given() - self.accepts - {"tasks", "limit", "seed", "mode"}):
             raise SuiteError(f"{flag(unused[0])} does not apply to --suite {self.name}")
@@ -49,6 +57,7 @@ class Suite(ABC):
             raise SuiteError(f"--mode {options.mode} does not apply to --suite {self.name}")
         if options.mode == "likelihood" and (generative := sorted(options.given() & _GENERATION_OPTIONS)):
             raise SuiteError(f"--mode likelihood generates nothing, so {flag(generative[0])} does not apply")
+        options.check_sampling()
         if options.chat_format:
             options = replace(options, chat_format=choose("chat format", options.chat_format, CHAT_FORMATS))
         local = [source for source in options.data or () if not source.startswith(HUB_PREFIX)]
@@ -128,7 +137,11 @@ class Suite(ABC):
         """The results of one model and method."""
 
     def scored(self, record: Record) -> Record:
-        return record if record.error else replace(record, score=self.score(record))
+        if record.error:
+            return record
+        if len(draws := record.each_draw) > 1:
+            return pooled(map(self.scored, draws), len(draws))
+        return replace(record, score=self.score(record))
 
     def results(self, records: Iterable[Record]) -> list[Result]:
         results = []

@@ -144,7 +144,7 @@ class Built(Suite):
     def _cell_score(self, records: Sequence[Record], metric: str) -> float:
         if not metric.startswith("bleu"):
             return mean_score(records)
-        pairs = ((self.scored_part(record), record.answers) for record in records)
+        pairs = ((self.scored_part(draw), draw.answers) for record in records for draw in record.each_draw)
         return 100 * corpus_bleu(pairs, chinese=metric == "bleu-zh")
 
 

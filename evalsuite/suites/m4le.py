@@ -272,5 +272,5 @@ def _bucket(item: Record | Result) -> int:
 
 def _bleu(records: Sequence[Record]) -> float:
     task = TASKS[records[0].task]
-    pairs = ((task.scored_part(record.pred or ""), record.answers) for record in records)
+    pairs = ((task.scored_part(draw.pred or ""), draw.answers) for r in records for draw in r.each_draw)
     return 100 * corpus_bleu(pairs, chinese=task.metric == "bleu-zh")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from evalsuite.errors import SuiteError
 from evalsuite.model import Model
 from evalsuite.options import Options
 from evalsuite.results import Result, group_by
@@ -20,9 +21,12 @@ class Quick(Suite):
     known_tasks = ("perplexity", "passkey")
     accepts = PROMPT_OPTIONS - {"context"} | {"data", "lengths"}
     adds_baseline = generated = True
+    unseeded_tasks = ("perplexity",)
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        if self.options.temperature and "passkey" not in self.tasks:
+            raise SuiteError("perplexity generates nothing, so --temperature does not apply")
         self._perplexity = Perplexity(Options(data=options.data, lengths=options.lengths))
         self._passkey = Passkey(replace(options, tasks=None, data=None))
         self._parts = {"perplexity": self._perplexity, "passkey": self._passkey}
