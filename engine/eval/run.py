@@ -124,10 +124,6 @@ def _run_model(sweep: Sweep, model: SweepModel, runs: Sequence[SuiteRun], status
 def _schedule(part: ModelRun, margin: float | None) -> Schedule | None:
     if margin and len(part.methods) < 2:
         raise InputError(f"--settle needs a baseline and another method, and these are all {part.methods[0]}")
-    if margin and part.draws > 1:
-        raise InputError(
-            "--settle adds samples until a difference shows, and takes one draw of each; drop --draws"
-        )
     return Schedule(part.drafts.roster, part.suite.options.seed, margin) if margin else None
 
 

@@ -116,6 +116,10 @@ def _check_settling(contexts: Sequence[Suite], models: Sequence[ModelSpec]) -> N
     suite = contexts[0]
     if suite.name == "divergence":
         raise InputError("--settle does not apply to divergence, in which the baseline always scores 0")
+    if suite.options.draws:
+        raise InputError(
+            "--settle adds samples until a difference shows, with one draw of each; drop --draws"
+        )
     if len(contexts) > 1:
         raise InputError("--settle compares methods under one --context; give each context a command")
     if alone := next((spec for spec in models if len(spec.methods_on(suite)) < 2), None):
@@ -242,7 +246,8 @@ def _suite_tables(settings: Settings) -> dict[str, Table]:
     names = suite_names(settings.suite or ["quick"])
     common = {key: given for key, given in settings.given.items() if key in OF_A_SUITE}
     has_seed = "seed" in common and common["seed"].value
-    if has_seed and not settings.settle and not any(SUITES[name].generated for name in names):
+    is_sampled = any("temperature" in table for table in (common, *settings.suites.values()))
+    if has_seed and not (settings.settle or is_sampled) and not any(SUITES[name].generated for name in names):
         log.warning("--seed has no effect on %s: --limit takes the first samples.", " or ".join(names))
     return {
         name: (_taken_by(name, names, common) if len(names) > 1 else common) | settings.suites.get(name, {})

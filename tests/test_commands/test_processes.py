@@ -78,6 +78,17 @@ def test_several_processes_give_what_one_does(evaluate, sweep, tmp_path, launche
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["--tp", "--workers"])
+def test_several_processes_draw_what_one_does(evaluate, checkpoint, tmp_path, way):
+    flags = ("--model", checkpoint(vocab_size=264), "--suite", "passkey", "--lengths", 300, "--limit", 3)
+    flags += ("--scaling", "native", "yarn", "--temperature", 1, "--top-p", 0.9, "--draws", 3)
+    with started(*flags, way, 2, "--out", tmp_path / "run") as process:
+        _, err = process.communicate(timeout=280)
+    assert process.returncode == 0, err
+    assert_as_one_process(tmp_path / "run", evaluate, flags)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["--tp", "--workers"])
 def test_divergence_in_several_processes(evaluate, checkpoint, tmp_path, way):
     flags = ("--model", checkpoint(), "--suite", "divergence", "--lengths", "300", "--limit", "3")
     flags += ("--divergence-from", "yarn", "--scaling", "truncate", "yarn+snapkv", "yarn+kivi")

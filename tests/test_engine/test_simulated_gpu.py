@@ -71,16 +71,17 @@ def core_on(gpu, config, libraries=(), chunk_size=8192):
 
 
 def run_every_kind_of_request(config, scaling="native", libraries=()):
-    """Two prefill chunks, a shared prefix, bans, drafts, the penalty, and a score layer by layer."""
+    """Two chunks, a shared prefix, bans, drafts, the penalty, sampling, and a score layer by layer."""
     gpu, ids, compresses = SimulatedGpu(), [0, 1, 0] * 500, Chain.parse(scaling).needs_boundary
     core = core_on(gpu, config, libraries, chunk_size=1100)
     requests = [
         Score(ids, last=1200, scaling=scaling),
         Generate([*ids[:1200], 5], max_new_tokens=6, scaling=scaling, stop_ids=[7], min_new_tokens=2),
         Generate([3] * 9, max_new_tokens=2, scaling=scaling, repetition_penalty=1.2),
+        Generate([4] * 9, max_new_tokens=4, scaling=scaling, temperature=0.7, top_p=0.9),
     ]
     with gpu:
-        assert len(list(core.run(requests))) == 3
+        assert len(list(core.run(requests))) == 4
         by_layer = config.can_run_layerwise and not compresses
         with mock.patch.object(MemoryPlanner, "must_run_layerwise", return_value=by_layer):
             assert len(list(core.run(requests[:1]))) == 1
@@ -168,6 +169,9 @@ def test_prefill_never_waits_and_decode_waits_once():
         Score([0] * 30_000),
         Generate([0] * 17_000, max_new_tokens=4, stop_ids=[7], min_new_tokens=2),
         Generate([0] * 100, max_new_tokens=3),
+        Generate(
+            [1] * 100, max_new_tokens=3, stop_ids=[7], min_new_tokens=2, temperature=1, top_k=9, top_p=0.5
+        ),
     ]
     waits, wanted = [], []
     with gpu:
@@ -179,13 +183,13 @@ def test_prefill_never_waits_and_decode_waits_once():
     assert set(waits) == {0, 1}
 
 
-def test_the_next_decode_step_is_queued_before_the_host_waits():
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_next_decode_step_is_queued_before_the_host_waits(temperature):
     gpu = SimulatedGpu()
     decoder = gpu.decoder(tiny_config("llama"))
+    request = Generate([0] * 20, max_new_tokens=6, temperature=temperature)
     with gpu:
-        queued = [
-            gpu.counts.replays for _ in steps(decoder, [Generate([0] * 20, max_new_tokens=6)], 512, gpu)
-        ]
+        queued = [gpu.counts.replays for _ in steps(decoder, [request], 512, gpu)]
     assert queued == [0, 2, 3, 4, 5, 5]
 
 

@@ -6,6 +6,7 @@ from math import exp
 
 import numpy as np
 
+from evalsuite.draws import pooled
 from evalsuite.metrics.bleu import corpus_bleu
 from evalsuite.options import Options
 from evalsuite.report import inference
@@ -122,6 +123,30 @@ def nested_mean():
     return Experiment("longbench", ("overall", None), draw, lambda gain: 100 * (mean + gain))
 
 
+def with_draws(n, draws, pools=True):
+    """Most samples are easy or hard, and a little more so for one arm.
+
+    Without `pools`, draws pass for samples.
+    """
+
+    def records(scores):
+        fields = {"task": "passkey", "length": 4096}
+        if not pools:
+            return _arms(scores.reshape(1, -1), **fields)[0]
+        return [
+            pooled([Record(id=str(i), draw=d, score=score, **fields) for d, score in enumerate(own)], draws)
+            for i, own in enumerate(scores.tolist())
+        ]
+
+    def draw(rng, gain):
+        chance = 0.1 + 0.75 * rng.beta(0.5, 0.5, n) + rng.uniform(-0.1, 0.1, (2, n)) + np.array([[gain], [0]])
+        shared, own = rng.random((n, draws)), rng.random((2, n, draws))
+        numbers = np.where(rng.random((n, draws)) < 0.5, shared, own)
+        return list(map(records, 100.0 * (numbers < chance[..., None])))
+
+    return Experiment("passkey", ("passkey", 4096), draw, lambda gain: 100 * (0.475 + gain))
+
+
 def perplexity(windows=8):
     def draw(rng, gain):
         losses = 3 + rng.normal(0, 0.3, windows) + rng.normal(0, 0.05, (2, windows)) + np.array([[gain], [0]])
@@ -165,6 +190,9 @@ EXPERIMENTS = {
     "nested mean": nested_mean(),
     "perplexity of 8 windows": perplexity(),
     "corpus BLEU": bleu(),
+}
+WITH_DRAWS = {
+    f"{n} samples of {draws} draws": with_draws(n, draws) for n, draws in [(60, 2), (30, 8), (12, 16)]
 }
 # Cells that often come out all right or all wrong. Their few outcomes let no interval cover just 95%.
 UNVARIED = {
