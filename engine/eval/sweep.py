@@ -10,7 +10,17 @@ from typing import Any
 from engine.errors import InputError
 from engine.eval.config import OF_A_PAIR, OF_A_SUITE
 from engine.eval.folders import folders_for, refuse_other_perplexity, with_rules_of
-from engine.eval.settings import METHOD_PREFIX, OUTPUT, Given, Settings, Table, in_short, method_parameters
+from engine.eval.served import check_served, refuse_unused, server_settings
+from engine.eval.settings import (
+    METHOD_PREFIX,
+    OF_A_SERVER,
+    OUTPUT,
+    Given,
+    Settings,
+    Table,
+    in_short,
+    method_parameters,
+)
 from engine.flags import DEFAULT_MODEL, OF_A_MODEL, engine_settings
 from engine.methods.spec import Chain, split_values
 from evalsuite.errors import choose
@@ -32,11 +42,15 @@ class ModelSpec:
     """A model as it is to be loaded, and its methods."""
 
     name: str
-    settings: dict[str, Any]  # the arguments of `Engine`
+    settings: dict[str, Any]  # the arguments of `Engine`, and for a served model those of its server
     methods: list[str]
     only_suites: list[str] | None = None
     named: bool = False  # by the user, and not after its path
     given: Table = field(default_factory=dict)  # the settings that it was made from
+
+    @property
+    def is_served(self) -> bool:
+        return "endpoint" in self.settings
 
     def runs(self, suite: Suite) -> bool:
         return self.only_suites is None or suite.name in self.only_suites
@@ -70,6 +84,9 @@ def plan_sweep(settings: Settings) -> Sweep:
     if not models:
         raise InputError("no pair runs any of the suites of this run")
     suites = [each for each in suites if any(spec.runs(each[0]) for spec in models)]
+    refuse_unused(settings, [spec.settings for spec in models])
+    for spec in (spec for spec in models if spec.is_served):
+        check_served(spec.settings, spec.methods, [each[0] for each in suites if spec.runs(each[0])])
     folders = folders_for(settings.out, [each[0].name for each in suites])
     suites = [[with_rules_of(f, suite) for suite in each] for each, f in zip(suites, folders, strict=True)]
     for contexts, folder in zip(suites, folders, strict=True):
@@ -102,10 +119,11 @@ def _as_config(
 
     pairs = []
     for spec in models:
-        pair = {"name": spec.name if spec.named else None}
+        pair: dict[str, Any] = {"name": spec.name if spec.named else None}
         pair |= {key: spec.settings[key] for key in ("model", "adapter")} | {"scaling": spec.methods}
         pair |= {"suite": spec.only_suites and [name for name in spec.only_suites if name in suites]}
-        pairs.append({key: value for key, value in pair.items() if value} | written(spec.given, OF_A_MODEL))
+        own = written(spec.given, (*OF_A_MODEL, *OF_A_SERVER))
+        pairs.append({key: value for key, value in pair.items() if value} | own)
     # One job's shard, and what it prints, are not part of the sweep.
     common = [each.name for each in settings_of(Settings) if each.group != OUTPUT and each.name != "shard"]
     config = written(settings.given, (name for name in common if name not in OF_A_PAIR))
@@ -121,7 +139,7 @@ def _check_settling(contexts: Sequence[Suite], models: Sequence[ModelSpec]) -> N
             "--settle adds samples until a difference shows, with one draw of each; drop --draws"
         )
     if len(contexts) > 1:
-        raise InputError("--settle compares methods under one --context; give each context a command")
+        raise InputError("--settle compares methods under one --context; run each context by itself")
     if alone := next((spec for spec in models if len(spec.methods_on(suite)) < 2), None):
         raise InputError(
             f"--settle needs a baseline and another method, and {alone.name} has only {alone.methods[0]}. "
@@ -149,9 +167,10 @@ def _models(settings: Settings, suites: int) -> list[ModelSpec]:
     for pair, grid, methods in zip(pairs, grids, _methods(grids, chains), strict=True):
         only = suite_names(pair["suite"].value) if "suite" in pair else None
         given_name = pair["name"].value if "name" in pair else None
-        for model, adapter in product(grid.model or [DEFAULT_MODEL], grid.adapter or [None]):
+        adapters: Sequence[str | None] = [*(grid.adapter or ())] or [None]
+        for model, adapter in product(grid.model or [DEFAULT_MODEL], adapters):
             name = str(given_name or "+".join(filter(None, (model, adapter))))
-            keywords = {"model": model, "adapter": adapter} | engine_settings(grid)
+            keywords = {"model": model, "adapter": adapter} | engine_settings(grid) | server_settings(grid)
             way = _resolved(keywords), only
             if not given_name:
                 name = first_names.setdefault(repr(way), name)
@@ -248,7 +267,7 @@ def _suite_tables(settings: Settings) -> dict[str, Table]:
     has_seed = "seed" in common and common["seed"].value
     is_sampled = any("temperature" in table for table in (common, *settings.suites.values()))
     if has_seed and not (settings.settle or is_sampled) and not any(SUITES[name].generated for name in names):
-        log.warning("--seed has no effect on %s: --limit takes the first samples.", " or ".join(names))
+        log.warning("--seed has no effect on %s, whose samples are taken in order.", " or ".join(names))
     return {
         name: (_taken_by(name, names, common) if len(names) > 1 else common) | settings.suites.get(name, {})
         for name in names
@@ -271,7 +290,8 @@ def _taken_by(name: str, names: Sequence[str], given: Table) -> Table:
         takers = [each for each in names if key in SUITES[each].accepts | {"tasks", "limit", "seed"}]
         if key in ("data", "prompts") and len(takers) > 1:
             raise InputError(
-                f"{flag(key)} could be for {' or '.join(takers)}; set it in --config, under [suite.NAME]"
+                f"{flag(key)} could be for {' or '.join(takers)}; set it in that suite's own table: "
+                "[suite.NAME] in a config file, or suite={NAME: {...}} in Python"
             )
         if name in takers or not takers:
             taken[key] = value

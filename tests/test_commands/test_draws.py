@@ -8,6 +8,7 @@ import pytest
 
 from engine.eval.settings import method_parameters
 from engine.runtime.jobs import Generation
+from evalsuite import load_run
 from evalsuite.options import Options
 from evalsuite.report.runs import read_entries
 from evalsuite.results import group_by
@@ -44,6 +45,10 @@ def test_a_sample_counts_once_with_the_mean_of_its_draws(run, evalsuite, tmp_pat
         row = found.rows["lcc", None]
         assert (row["n"], row["score"]) == (3, pytest.approx(fmean(line["score"] for line in lines)))
         assert "sampled at temperature 2.0, top-k 50. A sample's score is the mean of its 4" in found.err
+    table = load_run("run").samples
+    assert sorted(zip(table.id, table.draw, table.pred, strict=True)) == [
+        row[1:] for row in outputs(tmp_path / "run")
+    ]
     assert "decoding: temperature 2.0, top-k 50" in done.err
 
 
