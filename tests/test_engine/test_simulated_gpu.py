@@ -24,6 +24,7 @@ from engine.runtime.divergence import run_with_baselines
 from engine.runtime.executor import Executor
 from engine.runtime.memory import MemoryPlanner
 from engine.runtime.planner import Planner
+from engine.runtime.workspace import Workspace
 from engine_kernels.gpu.libraries import CUDNN, EFFICIENT, LIBRARIES
 from tests.support import plugins, tiny
 
@@ -122,6 +123,17 @@ def test_a_divergence_keeps_the_rules_and_holds_few_logits():
     assert len(found.divergences) == 1499
     planned = core.memory.needed_bytes(core.new_planner().plan_at(Chain.parse("yarn"), 1500), False)
     assert gpu.counts.peak_bytes < planned < 2 * 1499 * config.vocab
+
+
+def test_drawing_tokens_fits_the_planned_workspace():
+    gpu, config = SimulatedGpu(), replace(tiny_config("llama"), vocab=1_000_000)
+    core = core_on(gpu, config)
+    requests = [Generate([3], max_new_tokens=2, temperature=1, top_p=0.9, seed=seed) for seed in range(70)]
+    with gpu:
+        assert len(list(core.run(requests))) == 70
+    plan = core.new_planner().plan_at(Chain.parse("native"), 3)
+    planned = Workspace(config, core.executor.backend, core.executor.tp, 8192).size_bytes([plan] * 70, 210)
+    assert 0.3 < gpu.counts.peak_bytes / planned < 1
 
 
 def test_those_methods_cover_every_facet():
