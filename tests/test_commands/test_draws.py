@@ -170,7 +170,7 @@ def test_settle_takes_one_draw_of_each_sample(run):
         ("--temperature -1", "--temperature must be"),
         ("--temperature 1 --top-p 95", "--top-p must be"),
         ("--temperature 1 --draws 1m", "--draws must be at most"),
-        ("--temperature 1 --suite perplexity", "--temperature does not apply to --suite perplexity"),
+        ("--temperature 1 --suite perplexity", "--temperature does not apply to the suite perplexity"),
         ("--temperature 1 --tasks perplexity", "perplexity generates nothing"),
         ("--temperature 1 --suite longbench-v2 --mode likelihood", "likelihood generates nothing"),
     ],

@@ -530,5 +530,5 @@ def test_a_real_server_gives_the_local_engines_outputs(evaluate, checkpoint, tra
 
 def test_each_draw_is_a_request_with_a_seed_of_its_own(served, server):
     assert served("--temperature", 0.5, "--draws", 2, "--json").rows["overall", None]["n"] == 3
-    seeds = [body["seed"] for body in server.received if body["temperature"] == 0.5]
+    seeds = [body["seed"] for body in server.received if body.get("temperature") == 0.5]
     assert len(seeds) == len(set(seeds)) == len(read_samples(Path("run"))) == 6
