@@ -43,15 +43,15 @@ def pooled(draws: Iterable[Record], needed: int) -> Record:
     first = draws[0]
     if first.draw is None or len(draws) == needed == 1:
         return first
-    whole = Pooled(**vars(first) | {"draw": None}, draws=draws)
+    fields: dict[str, Any] = {**vars(first), "draw": None, "draws": draws}
     if error := NOT_RUN if len(draws) < needed else next((each.error for each in draws if each.error), None):
-        return replace(whole, score=None, error=error)
-    summaries: dict[str, Any] = {}
+        fields.update(score=None, error=error)
+        return Pooled(**fields)
     for name in (*_MEANS, *_WHOLE_MEANS, *_LARGEST):
         values = [getattr(each, name) for each in draws]
         value = None if None in values else max(values) if name in _LARGEST else fmean(values)
-        summaries[name] = round(value) if value is not None and name in _WHOLE_MEANS else value
-    return replace(whole, **summaries)
+        fields[name] = round(value) if value is not None and name in _WHOLE_MEANS else value
+    return Pooled(**fields)
 
 
 def describe_sampling(settings: Mapping[str, Any], records: Iterable[Record]) -> str | None:

@@ -65,9 +65,9 @@ class StoredRun:
             for each in declarations.values()
         ]
         self.records: dict[Identity, Record] = {
-            identity: record
+            identity: whole
             for identity, own in draws.items()
-            if (record := own.get(None) or self._pooled(identity, own.values()))
+            if (whole := own.get(None) or self._pooled(identity, own.values()))
         }
         if len(declarations) > 1:
             self._check_data()

@@ -38,7 +38,7 @@ _Value = TypeVar("_Value")
 
 
 class _Row(NamedTuple):
-    index: int  # among the step's rows of logits
+    number: int  # among the step's rows of logits
     wanted: Sampling
     position: int  # of its token in the output
 
@@ -158,7 +158,7 @@ class Sampler:
         for alike in whole.values():
             for first in range(0, len(alike), WHOLE_ROWS):
                 some = alike[first : first + WHOLE_ROWS]
-                indices = self._ids([row.index for row in some])
+                indices = self._ids([row.number for row in some])
                 best[indices], tokens[indices] = self._from_whole_logits(hidden[indices], some, bans)
         return best, tokens
 
@@ -168,12 +168,12 @@ class Sampler:
         """As `_choose`, for rows with equal filters that the fused kernel cannot serve."""
         backend, config = self._backend, self.decoder.config
         logits = capped(backend.logits(hidden, self.decoder.head).float(), config.logit_cap)
-        for place, (index, wanted, _) in enumerate(rows):
+        for place, (number, wanted, _) in enumerate(rows):
             if (penalty := wanted.repetition_penalty) != 1:
                 row, seen = logits[place], self._ids(wanted.seen)
                 row[seen] = row[seen] * torch.where(row[seen] < 0, penalty, 1 / penalty)
-            if bans.get(index):
-                logits[place].index_fill_(0, self._ids(bans[index]), -math.inf)
+            if bans.get(number):
+                logits[place].index_fill_(0, self._ids(bans[number]), -math.inf)
         best, likeliest = logits.max(1)
         if not (filters := rows[0].wanted.filters).temperature:
             return best, likeliest

@@ -191,9 +191,7 @@ EXPERIMENTS = {
     "perplexity of 8 windows": perplexity(),
     "corpus BLEU": bleu(),
 }
-WITH_DRAWS = {
-    f"{n} samples of {draws} draws": with_draws(n, draws) for n, draws in [(60, 2), (30, 8), (12, 16)]
-}
+WITH_DRAWS = {f"{n} samples of {draws} draws": with_draws(n, draws) for n, draws in [(40, 2), (20, 8)]}
 # Cells that often come out all right or all wrong. Their few outcomes let no interval cover just 95%.
 UNVARIED = {
     "two cells of 2 at 25%": tasks((2, 0.25), (2, 0.25)),

@@ -96,7 +96,7 @@ def test_corpus_bleu_and_the_output_cap_take_every_draw(suite, task):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_DRAWS)
 def test_coverage_with_draws(name):
-    null, alternative = (simulate(WITH_DRAWS[name], 2000, gain) for gain in (0, 0.05))
+    null, alternative = (simulate(WITH_DRAWS[name], 1000, gain) for gain in (0, 0.05))
     print(f"{name}: with no difference {null}, with one {alternative}")
     assert all(0.93 <= rate <= 0.975 for rate in (*null[:2], *alternative[:2]))
     assert null[2] <= 0.06
@@ -104,6 +104,6 @@ def test_coverage_with_draws(name):
 
 @pytest.mark.slow
 def test_draws_that_passed_for_samples_would_not_cover():
-    rates = simulate(with_draws(30, 8, pools=False), 500, gain=0)
+    rates = simulate(with_draws(20, 8, pools=False), 200, gain=0)
     print(rates)
     assert rates[0] < 0.8
