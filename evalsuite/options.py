@@ -13,9 +13,10 @@ from evalsuite.settings import add_flags, setting, settings_of
 from evalsuite.settings import flag as flag
 
 THINKING_BUDGET = 4096  # tokens
+_MOST_DRAWS = 4096
 # The headings of --help.
 DATA, PROMPTS, SCORING = "what to run", "prompts", "scoring"
-PERPLEXITY, CUSTOM = "perplexity and divergence", "custom suite"
+SAMPLING, PERPLEXITY, CUSTOM = "sampling", "perplexity and divergence", "custom suite"
 
 
 def unescape(text: str) -> str:
@@ -72,7 +73,7 @@ class Options:
     )
     data: list[str] | None = setting(DATA, "PATH", "files, folders or zips, or hf:ID[:CONFIG[:SPLIT]]")
     data_revision: str | None = setting(DATA, "R", "another revision of the data on the hub")
-    seed: int = setting(DATA, "N", "for generated tasks, and the order of --settle (default: 0)", default=0)
+    seed: int = setting(DATA, "N", "for generated tasks, sampling and --settle (default: 0)", default=0)
 
     prompts: str | None = setting(
         PROMPTS, "PATH", "the authors' templates, or 'builtin'; a custom template, less its last newline"
@@ -114,6 +115,11 @@ class Options:
     repetition_penalty: float | None = setting(
         PROMPTS, "X", "as transformers applies it (default: none)", positive
     )
+
+    temperature: float | None = setting(SAMPLING, "T", "sample each token at this (default: 0, greedy)")
+    top_k: int | None = setting(SAMPLING, "K", "sample only from the K likeliest tokens", count)
+    top_p: float | None = setting(SAMPLING, "P", "and then only from the likeliest that add up to P")
+    draws: int | None = setting(SAMPLING, "N", "outputs for each sample, which gets their mean score", count)
 
     stride: int | None = setting(
         PERPLEXITY, "N", "slide the window by N tokens, scoring each token once", count
@@ -177,6 +183,16 @@ class Options:
 
     def given(self) -> set[str]:
         return {option.name for option in fields(self) if getattr(self, option.name) is not None}
+
+    def check_sampling(self) -> None:
+        if not 0 <= (self.temperature or 0) < math.inf:
+            raise SuiteError(f"--temperature must be a finite number, 0 or above, not {self.temperature}")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise SuiteError(f"--top-p must be above 0 and at most 1, not {self.top_p}")
+        if not self.temperature and (idle := sorted(self.given() & {"top_p", "top_k", "draws"})):
+            raise SuiteError(f"{flag(idle[0])} does nothing in greedy decoding; add a --temperature above 0")
+        if (self.draws or 1) > _MOST_DRAWS:
+            raise SuiteError(f"--draws must be at most {_MOST_DRAWS:,}, since a sample's draws run together")
 
     def length_values(self, k: int = 1024) -> list[int]:
         return sorted({parse_length(text, k) for text in self.lengths or ()})

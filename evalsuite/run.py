@@ -73,11 +73,12 @@ class Run:
 
     @cached_property
     def samples(self) -> "DataFrame":
-        """One row for each sample under each model and method, as in a run folder."""
+        """One row for each sample, or each of its draws, under each model and method, as in a run folder."""
         names = [each.name for each in fields(Record)]
         rows = [
-            {"suite": suite} | {name: getattr(record, name) for name in names}
+            {"suite": suite} | {name: getattr(each, name) for name in names}
             for suite, record in self._records
+            for each in ([record] if record.error else record.each_draw)
         ]
         return _frame(rows, _OF_SAMPLES)
 

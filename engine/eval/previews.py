@@ -116,7 +116,9 @@ def _rows(part: ModelRun, core: EngineCore | None) -> list[dict[str, Any]]:
     for of_round in part.rounds(part.drafts, lambda source: part.methods):
         for method, missing in group_by(of_round, lambda sample: sample.record.scaling).items():
             row = rows[method]
-            row["prompt_tokens"] += sum(len(sample.tokens) for sample in missing)
+            # A server reads the prompt again for each draw, and our engine only once.
+            prompts = {each.record.source: each for each in missing}.values() if core else missing
+            row["prompt_tokens"] += sum(len(sample.tokens) for sample in prompts)
             row["output_budget"] += sum(sample.total_len - len(sample.tokens) for sample in missing)
             if not core:
                 continue
