@@ -75,15 +75,17 @@ class Subject:
     @cached_property
     def boundaries(self) -> list[int]:
         """The window, and the first query of each band."""
-        probed, found = 2 * self.window, {self.window}
+        found, longest = self._first_queries(2 * self.window), max(_LONGEST, 2 * self.window)
         # A method that is fitted to the length may refuse a far longer one.
-        for length in (probed, max(_LONGEST, probed)):
-            if length == probed or applies_at(self.chain, self.config, length):
-                for plan in layer_plans(self.config, self.chain, length, length):
-                    edges = bounds(plan, token_indices(0, length))
-                    firsts = (np.argmax(each) for lo, hi in edges for each in (lo < hi, lo > 0))
-                    found |= {int(first) for first in firsts if first > 1}
-        return sorted(found)
+        later = self._first_queries(longest) if applies_at(self.chain, self.config, longest) else set()
+        # If there are no more of them, they are the same bands, which may move with the prompt's end.
+        return sorted({self.window, *found, *(later if len(later) > len(found) else ())})
+
+    def _first_queries(self, length: int) -> set[int]:
+        plans = layer_plans(self.config, self.chain, length, length)
+        edges = (edge for plan in plans for edge in bounds(plan, token_indices(0, length)))
+        firsts = (np.argmax(each) for lo, hi in edges for each in (lo < hi, lo > 0))
+        return {int(first) for first in firsts if first > 1}
 
     @cached_property
     def length(self) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 
 from engine.errors import InputError
 from engine.methods.parameters import AUTO, Numbers
-from engine.methods.positions.frequencies import ntk_by_parts
-from engine.methods.positions.plan import Context, unscaled
+from engine.methods.positions.frequencies import ntk_by_parts, yarn_amplitude
+from engine.methods.positions.plan import Context, Plan, unscaled
 from engine.methods.spec import Chain, Link
 from engine.model.config import ModelConfig, Positions
 from engine.model.families.gemma4 import GEMMA4_ROPE
@@ -16,9 +16,9 @@ from engine.model.plans import context, layer_plans
 from engine.model.rope_config import MROPE_KEYS, ORIGINAL
 
 _BASES = ("ntk", "theta")
-_RAMPS = ("yarn", "ntk-by-parts", "llama3")  # which pairs they scale depends on the base
+_RAMPS = ("yarn", "ntk-by-parts", "llama3", "mrrope")  # which pairs they scale depends on the base
 _TYPES = {"linear": "linear", "dynamic-ntk": "dynamic", "llama3": "llama3", "longrope": "longrope"}
-_TYPES |= {"yarn": "yarn", "ntk-by-parts": "yarn"}
+_TYPES |= {"yarn": "yarn", "ntk-by-parts": "yarn", "mrrope": "longrope"}
 # The model types whose configs give the full-attention layers a rotation of their own.
 _BY_LAYER_TYPE = ("gemma3", "gemma3_text", "gemma4", "gemma4_text", "olmo3")
 
@@ -41,10 +41,11 @@ def express(config: ModelConfig, model_type: str, scaling: Chain) -> Rope:
         link.resolved(ctx, fit=False) for link in (*configured, *scaling.links) if not link.method.is_baseline
     ]
     for link in links:
+        if link.method.source_hash:  # it may have the name of a built-in method
+            raise InputError(f"{link.name} is a plug-in, and a config cannot hold its code")
         if link.name not in (*_BASES, *_TYPES):
-            raise InputError(
-                f"a config has no way to say {link.name}; it has {', '.join([*_BASES, *_TYPES])}"
-            )
+            known = ", ".join([*_BASES, *_TYPES])
+            raise InputError(f"longscore has no way to say {link.name} in a config; it writes {known}")
         if AUTO in dict(link.settings).values():
             raise InputError(f"auto fits {link.name} to each length, and a config holds one number; give one")
     layer_plans(config, scaling, ctx.trained_len, ctx.trained_len)  # refuses bad parameters
@@ -183,13 +184,18 @@ def _spelled(links: list[Link], ctx: Context) -> dict[str, Any]:
         rope["attention_factor"] = 1.0
     if name == "longrope":
         rope.setdefault("short_factor", [1.0] * len(ctx.pairs))
-        rope.setdefault("long_factor", _yarn_divisors(rope, ctx))
+        ramped = ntk_by_parts(unscaled(ctx), ctx, factor=rope["factor"], original_len=rope[ORIGINAL])
+        rope.setdefault("long_factor", _divisors(ramped, ctx))
+    if name == "mrrope":  # no type has its ramp, so longrope's tables spell it out
+        table = _divisors(Chain((links[0],)).apply(unscaled(ctx), ctx), ctx)
+        amplitude = rope.get("attention_factor", yarn_amplitude(rope["factor"]))
+        rope = {key: rope[key] for key in ("rope_type", "factor", ORIGINAL)}
+        rope |= {"short_factor": table, "long_factor": table, "attention_factor": amplitude}
     return rope
 
 
-def _yarn_divisors(rope: dict[str, Any], ctx: Context) -> list[float]:
-    """What longrope divides by when it is given no long_factor."""
-    plan = ntk_by_parts(unscaled(ctx), ctx, factor=rope["factor"], original_len=rope[ORIGINAL])
+def _divisors(plan: Plan, ctx: Context) -> list[float]:
+    """What the plan divides each pair's frequency by."""
     assert plan.freq
     divisors: list[float] = (ctx.theta / plan.freq(ctx.theta.new_zeros(1, 1))).flatten().tolist()
     return divisors

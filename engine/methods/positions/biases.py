@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from engine.methods.parameters import Positive
+from engine.methods.parameters import Count, Positive
 from engine.methods.positions.plan import Context, Plan
 from engine.methods.registry import method
 
@@ -13,6 +13,22 @@ def logn(plan: Plan, ctx: Context) -> Plan:
     """Scales queries past the window by the logarithm of their position."""
     log_window = math.log(ctx.trained_len)
     return replace(plan, gain=lambda i: plan.gain(i) * (i.log1p() / log_window).clamp(min=1))
+
+
+@method(
+    paper="Llama 4 and Ministral 3; after Nakanishi, 2025 (arXiv:2501.19399)",
+    defaults={"period": "L"},
+    neutral={"beta": "0"},
+)
+def attention_temperature(
+    plan: Plan, ctx: Context, *, beta: float = 0.1, period: Count, count_from: int = 0, gain: Positive = 1.0
+) -> Plan:
+    """Scales queries by `gain`, and by a step more after each `period` tokens."""
+    if count_from not in (0, 1):
+        raise ValueError("count_from must be 0, as in Ministral 3, or 1, as in Llama 4")
+    return replace(
+        plan, gain=lambda i: plan.gain(i) * gain * (1 + beta * ((i + count_from) // period).log1p())
+    )
 
 
 @method(paper="Press et al., 2022 (arXiv:2108.12409)")

@@ -1,9 +1,10 @@
 """Methods that remap the distance between a query and its far keys, or hide those keys."""
 
+import math
 from dataclasses import replace
 
 from engine.methods.parameters import Count, Positive
-from engine.methods.positions.plan import Band, Context, Plan, constant, zero
+from engine.methods.positions.plan import Band, Context, Plan, amplified, constant, zero
 from engine.methods.registry import method
 
 _REROPE = "Su, 2023 (github.com/bojone/rerope)"
@@ -76,6 +77,56 @@ def dual_chunk(plan: Plan, ctx: Context, *, span: Count, local: Count) -> Plan:
 def string(plan: Plan, ctx: Context, *, shift: Count, local: Count) -> Plan:
     """Keys beyond `shift` move to the well-trained distances from `local` on. It adds little reach."""
     return replace(plan, bands=(_nearest(shift), Band(q=lambda i: i - shift + local)))
+
+
+@method(
+    paper="Zhang et al., 2025 (arXiv:2508.02308)",
+    reach="inf",
+    defaults={
+        "window": "max(1, L // 16)",
+        "tail": "max(1, 200 * L // 8192)",
+        "attention_factor": "1 + 0.1 * log(2)",
+    },
+    neutral={"window": "n", "attention_factor": "1"},
+)
+def lampe(
+    plan: Plan,
+    ctx: Context,
+    *,
+    window: Count,
+    tail: Count,
+    mapped_len: Count | None = None,
+    attention_factor: Positive,
+) -> Plan:
+    """Exact distances inside the window; beyond it the prompt is squeezed, but for its `tail` farthest keys.
+
+    The default `mapped_len`, the number of positions that it is squeezed into, was fitted to Llama 3 8B.
+    """
+    plan = amplified(plan, lambda i: attention_factor)
+    mapped, last = mapped_len or _llama3_mapped_len(ctx), ctx.prompt_len - 1
+    if ctx.prompt_len < 2 * window or ctx.prompt_len <= max(mapped, window + tail):
+        return plan
+    # The tail grows to the last token that shares its position.
+    tail = math.ceil((tail * mapped // last + 1) * last / mapped) - 1
+    # Each shift makes a band's distances go on from those of the nearer one.
+    middle_shift = window - window * mapped // last - 1
+    tail_shift = (last - tail) * mapped // last + middle_shift - (last - tail)
+    middle = Band(
+        start=lambda i: i - last + tail,
+        # A generated token stands where the prompt ends, until it would fall behind this band's keys.
+        q=lambda i: i.clamp(max=last).maximum(i - window) * mapped // last + middle_shift,
+        k=lambda j: j * mapped // last,
+    )
+    return replace(plan, bands=(_nearest(window), middle, Band(q=lambda i: i + tail_shift)))
+
+
+def _llama3_mapped_len(ctx: Context) -> int:
+    """The authors' curve for Llama 3 8B, with its lengths stretched from that model's window to this one."""
+    stretch = ctx.trained_len / 8192
+    if ctx.prompt_len < ctx.trained_len:
+        return math.ceil(1536 * stretch)
+    exponent = 2.466638011138158 - 1.0493097327094324e-4 * ctx.prompt_len / stretch
+    return max(1, int(6204.409324666837 * stretch / (1 + math.exp(exponent))))
 
 
 @method(

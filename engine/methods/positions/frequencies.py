@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from engine.methods.parameters import Count, Positive, Vector
-from engine.methods.positions.plan import Context, Map, Plan
+from engine.methods.positions.plan import Context, Plan, amplified
 from engine.methods.registry import method
 
 if TYPE_CHECKING:
@@ -104,7 +103,7 @@ def yarn(
     """ntk-by-parts, with sharper attention."""
     ramp = _ramp(ctx, original_len, beta_fast, beta_slow, truncate)
     amplitude = attention_factor or yarn_amplitude(factor)
-    return _amplified(plan.scaled(1 - ramp + ramp / factor), lambda i: amplitude)
+    return amplified(plan.scaled(1 - ramp + ramp / factor), lambda i: amplitude)
 
 
 @method(paper=_YARN, reach="inf", defaults=_FROM_WINDOW, neutral={"original_len": "n"})
@@ -124,7 +123,7 @@ def dynamic_yarn(
         return (ctx.length_at(i) / original_len).clamp(min=min_factor)
 
     scaled = plan.scaled(lambda i: 1 - ramp + ramp / factor(i))
-    return _amplified(scaled, lambda i: 1 + 0.1 * factor(i).clamp(min=1).log())
+    return amplified(scaled, lambda i: 1 + 0.1 * factor(i).clamp(min=1).log())
 
 
 @method(
@@ -180,19 +179,103 @@ def longrope(
     else:
         scaled = plan.scaled(1 / long_factor)
     amplitude = attention_factor or math.sqrt(1 + math.log(max(factor, 1), original_len))
-    return _amplified(scaled, lambda i: amplitude)
+    return amplified(scaled, lambda i: amplitude)
+
+
+@method(
+    paper="Tian et al., 2026 (arXiv:2601.22181)",
+    reach="original_len * factor",
+    defaults=_FROM_WINDOW,
+    auto=_FITTED,
+    neutral=_NO_FACTOR,
+)
+def mrrope(
+    plan: Plan,
+    ctx: Context,
+    *,
+    factor: Positive = 2.0,
+    original_len: Count,
+    beta_fast: Positive = 32.0,
+    beta_slow: Positive = 1.0,
+    attention_factor: Positive | None = None,
+    progressive: bool = True,
+) -> Plan:
+    """YaRN with its ramp in the factor's exponent: in growing steps (MrRoPE-Pro), or in equal ones (-Uni)."""
+    first, last = _ramp_ends(ctx, original_len, beta_fast, beta_slow, truncate=True)
+    steps = max(last - first, 1)
+    step = (ctx.pairs - first).clamp(0, steps)
+    exponents = step * (step + 1) / (steps * (steps + 1)) if progressive else step / steps
+    amplitude = attention_factor or yarn_amplitude(factor)
+    return amplified(plan.scaled(factor**-exponents), lambda i: amplitude)
+
+
+@method(paper="Barbero et al., 2025 (arXiv:2410.06205)", neutral={"fraction": "1"})
+def p_rope(plan: Plan, ctx: Context, *, fraction: float = 0.75) -> Plan:
+    """Only the fastest `fraction` of the pairs turn. Published for models that were trained with it."""
+    if not 0 <= fraction <= 1:
+        raise ValueError("fraction must be from 0 to 1")
+    return plan.scaled((ctx.pairs < fraction * ctx.rotary_dim // 2).double())
+
+
+@method(paper="Li et al., 2026 (arXiv:2602.05258)", defaults={"clip": "5 * d // 32"}, neutral={"clip": "0"})
+def cope(plan: Plan, ctx: Context, *, clip: int, hard: bool = False) -> Plan:
+    """Clipped RoPE: the slowest `clip` pairs fade to no rotation. Published with continued training."""
+    pairs = len(ctx.pairs)
+    if plan.freq and not 0 <= clip <= pairs:
+        raise ValueError(f"clip must be from 0 to {pairs}, the number of rotary pairs")
+    place = ctx.pairs - (pairs - clip)  # among the clipped pairs
+    fading = (1 + (math.pi * place.clamp(min=0) / max(clip - 1, 1)).cos()) / 2
+    return plan.scaled((place < 0).double() if hard else fading)
+
+
+@method(paper="Zhang et al., 2024 (arXiv:2403.04797)", neutral={"min_ratio": "1", "max_ratio": "1"})
+def ms_poe(
+    plan: Plan,
+    ctx: Context,
+    *,
+    min_ratio: Positive = 1.2,
+    max_ratio: Positive = 1.8,
+    first_layer: int | None = None,
+    head_ranks: Vector | None = None,
+) -> Plan:
+    """Each KV head divides positions by a ratio of its own. The heads' order is fixed, unlike the paper's."""
+    if first_layer is None:
+        first_layer = min(2, ctx.layers - 1)
+    if not 0 <= first_layer < ctx.layers:
+        raise ValueError(f"first_layer must be from 0 to {ctx.layers - 1}, the model's last layer")
+    ratios = min_ratio + (max_ratio - min_ratio) * _ranks_in_layer(ctx, head_ranks) / ctx.kv_heads
+    return plan.scaled(1 / ratios[:, None]) if ctx.layer >= first_layer else plan
+
+
+def _ranks_in_layer(ctx: Context, given: Tensor | None) -> Tensor:
+    """Each KV head's rank. They fall with the head's index by default, as in the authors' fixed order."""
+    rising = list(range(ctx.kv_heads))
+    if given is None:
+        return ctx.pairs.new_tensor(rising[::-1])
+    if given.shape in ((ctx.kv_heads,), (ctx.layers, ctx.kv_heads)):
+        ranks = given.expand(ctx.layers, -1)[ctx.layer]
+        if sorted(ranks.tolist()) == rising:
+            return ranks
+    raise ValueError(
+        f"head_ranks must give each of the {ctx.kv_heads} KV heads its own rank from 0 to {rising[-1]}, "
+        f"in one row or in one for each of the {ctx.layers} layers"
+    )
 
 
 def yarn_amplitude(factor: float, mscale: float = 1.0) -> float:
     return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
-def _amplified(plan: Plan, amplitude: Map) -> Plan:
-    return replace(plan, amp=lambda i: plan.amp(i) * amplitude(i))
-
-
 def _ramp(ctx: Context, window: int, beta_fast: float, beta_slow: float, truncate: bool) -> Tensor:
     """How far each pair is interpolated, from 0 to 1."""
+    first, last = _ramp_ends(ctx, window, beta_fast, beta_slow, truncate)
+    return ((ctx.pairs - first) / (last - first or 0.001)).clamp(0, 1)
+
+
+def _ramp_ends(
+    ctx: Context, window: int, beta_fast: float, beta_slow: float, truncate: bool
+) -> tuple[float, float]:
+    """The pairs that make `beta_fast` and `beta_slow` turns in the window."""
     if beta_fast < beta_slow:
         raise ValueError("beta_fast must not be below beta_slow")
 
@@ -204,8 +287,7 @@ def _ramp(ctx: Context, window: int, beta_fast: float, beta_slow: float, truncat
         first, last = math.floor(first), math.ceil(last)
     # The authors' code ramps over the pair index and clamps at the dimension, not the number of pairs.
     # Checkpoints were trained with that code, so it holds over the paper.
-    first, last = max(first, 0), min(last, ctx.rotary_dim - 1)
-    return ((ctx.pairs - first) / (last - first or 0.001)).clamp(0, 1)
+    return max(first, 0), min(last, ctx.rotary_dim - 1)
 
 
 def _ntk_exponents(ctx: Context) -> Tensor:

@@ -114,6 +114,11 @@ def unscaled(ctx: Context) -> Plan:
     return Plan(freq=lambda i: theta)
 
 
+def amplified(plan: Plan, amplitude: Map) -> Plan:
+    """With the rotary dimensions of q and k multiplied."""
+    return replace(plan, amp=lambda i: plan.amp(i) * amplitude(i))
+
+
 def windowed(plan: Plan, window: int) -> Plan:
     """The plan for a sliding layer: all but the nearest `window` keys are hidden."""
 
