@@ -10,6 +10,7 @@ from typing import Any
 
 from evalsuite.build.command import add_build_flags, run_build
 from evalsuite.data.files import write_atomically
+from evalsuite.data.rows import rows_as_bytes
 from evalsuite.errors import SuiteError
 from evalsuite.options import Options, add_scoring_flags, length_meanings
 from evalsuite.predictions import read_predictions
@@ -63,6 +64,7 @@ def _parser(prog: str) -> Parser:
     )
     download.add_argument("names", nargs="*", metavar="SUITE", help=f"default: {', '.join(BENCHMARKS)}")
     download.add_argument("--suite", nargs="+", default=[], help="the same, as a flag")
+    download.add_argument("--lengths", nargs="+", metavar="1k,2k", help="of BABILong (default: up to 128k)")
     download.add_argument("--data-revision", metavar="R", help="another revision of M4LE")
     return parser
 
@@ -128,7 +130,8 @@ def _score(flags: argparse.Namespace) -> None:
     from evalsuite.output import print_results
 
     suite, records, manifest = (_read_run if RunFolder(flags.folder).runs() else _read_predictions)(flags)
-    records = [record for record in records if record.length in suite.lengths or not suite.lengths]
+    wanted = {*suite.lengths, *map(str.lower, suite.options.lengths or ())}  # a bin goes by its name
+    records = [record for record in records if record.length in wanted or not wanted]
     for text in suite.options.lengths or ():
         if not length_meanings(text) & {record.length for record in records}:
             raise SuiteError(f"{flags.folder} has no samples at the length {text}")
@@ -152,7 +155,7 @@ def _export(flags: argparse.Namespace) -> None:
         name = re.sub(r"[^\w.+=-]+", "_", f"{arm.model}--{arm.method}").strip("._")
         for path, rows in benchmark.export(group, name).items():
             target = Path(flags.out).expanduser() / path
-            content = "".join(json.dumps(row) + "\n" for row in rows).encode()
+            content = rows_as_bytes(rows, path)
             if files.setdefault(target, content) != content or (
                 target.is_file() and target.read_bytes() != content
             ):
@@ -160,7 +163,7 @@ def _export(flags: argparse.Namespace) -> None:
     for target, content in files.items():
         write_atomically(target, content)
     for folder, own_files in group_by(files, lambda target: target.parent).items():
-        print(f"{folder}: {len(own_files)} tasks")
+        print(f"{folder}: {len(own_files)} file{'s' * (len(own_files) > 1)}")
 
 
 def _download(flags: argparse.Namespace) -> None:

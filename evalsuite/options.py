@@ -81,7 +81,7 @@ def parse_length(text: str, k: int = 1024) -> int:
 def length_meanings(text: str) -> set[int | str]:
     """A bin's name, or a number, whose k is 1,024 tokens or 1,000 words."""
     with suppress(SuiteError):
-        return {parse_length(text, 1024), parse_length(text, 1000)}
+        return {parse_length(text, 1024), parse_length(text, 1000), text.lower()}
     return {text.lower()}
 
 

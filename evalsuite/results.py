@@ -139,14 +139,18 @@ def aggregate(name: str, groups: Sequence[Collection[str]], results: Sequence[Re
     return aggregates
 
 
-def over_lengths(rows: Sequence[Result], **details: Any) -> list[Result]:
+def over_lengths(rows: Sequence[Result], bins: Sequence[str] = (), /, **details: Any) -> list[Result]:
     """The mean of one task's or aggregate's results at each length, and then those in order."""
     scores, first = [row.score for row in rows], rows[0]
     whole = replace(first, length=None, n=sum(row.n for row in rows), score=fmean(scores), details=details)
     if first.tasks is not None:
         tasks = list(dict.fromkeys(task for row in rows for task in row.tasks or ()))
         whole = replace(whole, tasks=tasks, partial=any(row.partial for row in rows))
-    return [whole, *sorted((row for row in rows if row.length), key=lambda row: int(row.length or 0))]
+    at_lengths = (row for row in rows if row.length)
+    return [
+        whole,
+        *sorted(at_lengths, key=lambda row: bins.index(row.length) if bins else int(row.length or 0)),
+    ]
 
 
 def breakdown(

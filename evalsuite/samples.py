@@ -65,6 +65,7 @@ class Record:
     document: str | None = None
     depth: float | None = None
     traits: dict[str, str] | None = None  # what a benchmark breaks its score down by, such as difficulty
+    question: str | None = None  # where the score depends on it
     required_prefix: str | None = None
     first_output: str | None = None  # of a question that had a follow-up
     all_classes: list[str] | None = None

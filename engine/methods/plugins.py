@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import traceback
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -52,6 +53,26 @@ def run_plugin(path: str, source: bytes) -> list[str]:
         )
     SOURCES[path] = source
     return names
+
+
+@dataclass(frozen=True)
+class Plugins:
+    """A process's plug-ins, to be sent to another process that runs its methods."""
+
+    sources: dict[str, bytes]
+    names: tuple[str, ...]
+
+    @classmethod
+    def of_this_process(cls) -> "Plugins":
+        return cls(dict(SOURCES), tuple(name for name, each in all_methods().items() if each.source_hash))
+
+    def install(self) -> None:
+        for path, source in self.sources.items():
+            run_plugin(path, source)
+        # A plug-in that did not come along must be unknown here, and not be the built-in method of its name.
+        for name in self.names:
+            if (method := all_methods().get(name)) and not method.source_hash:
+                del METHODS[name]
 
 
 def all_methods() -> dict[str, Method]:

@@ -6,7 +6,7 @@ import torch
 
 from engine.cache.specs import CacheConfig
 from engine.errors import InputError, ProcessLost
-from engine.methods.plugins import SOURCES
+from engine.methods.plugins import Plugins
 from engine.model.checkpoint import Checkpoint
 from engine.model.decoder import Decoder
 from engine.parallel.team import Team
@@ -47,7 +47,7 @@ class Driver(Executor):
     def start(self, planner: Planner, cache: CacheConfig, prunes_last_layer: bool) -> Runner:
         self.load()
         team = Team.of(self.tp.size)
-        with team.together("start", SOURCES, cache, prunes_last_layer):
+        with team.together("start", Plugins.of_this_process(), cache, prunes_last_layer):
             local = super().start(planner, cache, prunes_last_layer)
         team.current_run = run = object()
         return _AllRanks(team, run, local, self.backend.device)

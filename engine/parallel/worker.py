@@ -10,7 +10,7 @@ import torch
 
 from engine.cache.specs import CacheConfig
 from engine.errors import InputError
-from engine.methods.plugins import run_plugin
+from engine.methods.plugins import Plugins
 from engine.model.checkpoint import Checkpoint
 from engine.model.config import ModelConfig
 from engine.model.decoder import Decoder
@@ -54,9 +54,8 @@ class TensorParallelWorker:
         self._decoder = load_decoder(checkpoint, config, tp, ops)
         member.wait_for_all()
 
-    def start(self, plugins: dict[str, bytes], cache: CacheConfig, prunes_last_layer: bool) -> None:
-        for path, source in plugins.items():
-            run_plugin(path, source)
+    def start(self, plugins: Plugins, cache: CacheConfig, prunes_last_layer: bool) -> None:
+        plugins.install()
         assert self._decoder
         self._runner = None  # frees the last cache
         planner = Planner(self._decoder.config, self._decoder.tp)

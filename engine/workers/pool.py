@@ -11,7 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from engine import Completion, Generate, InputError, LogProbs, Score
 from engine.errors import ProcessLost
-from engine.methods.plugins import SOURCES
+from engine.methods.plugins import Plugins
 from engine.workers.ray_cluster import worker_resources
 from engine.workers.shares import WorkQueue, compression_keys
 from engine.workers.worker import Worker
@@ -36,8 +36,9 @@ class WorkerPool:
         self._resources = worker_resources(workers, settings.get("device", "auto"), settings.get("tp", 1))
         self._slots = [self._new_slot() for _ in range(workers)]
         self._failed_starts = 0
+        self._plugins = Plugins.of_this_process()
         self._settings = dict(settings) | {"device": "cuda" if "num_gpus" in self._resources else "cpu"}
-        self._first_opened = self._slots[0].actor.open.remote(self._settings, SOURCES, False)
+        self._first_opened = self._slots[0].actor.open.remote(self._settings, self._plugins, False)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -107,7 +108,9 @@ class WorkerPool:
 
     def _start_loading(self, slot: _Slot) -> None:
         # `auto` could give another dtype on another node.
-        slot.awaited = slot.actor.open.remote(self._settings | {"dtype": self.facts["dtype"]}, SOURCES, True)
+        slot.awaited = slot.actor.open.remote(
+            self._settings | {"dtype": self.facts["dtype"]}, self._plugins, True
+        )
 
     def _next_to_speak(self) -> _Slot:
         awaited = [slot.awaited for slot in self._slots if slot.awaited]

@@ -6,7 +6,7 @@ from logging.handlers import BufferingHandler
 from typing import Any
 
 from engine import Completion, Engine, Generate, LogProbs, Score
-from engine.methods.plugins import run_plugin
+from engine.methods.plugins import Plugins
 from engine.model_info import ModelInfo
 
 _FACTS = ("dtype", "device", "backend", "chunk_size", "fingerprint")
@@ -18,11 +18,10 @@ class Worker:
         for name in ("engine", "engine_kernels"):
             logging.getLogger(name).addHandler(self._warnings)
 
-    def open(self, settings: Mapping[str, Any], plugins: Mapping[str, bytes], load: bool) -> dict[str, Any]:
+    def open(self, settings: Mapping[str, Any], plugins: Plugins, load: bool) -> dict[str, Any]:
         """The first worker is opened twice: to tell the driver its facts, and later to load."""
         if not hasattr(self, "_engine"):
-            for path, source in plugins.items():
-                run_plugin(path, source)
+            plugins.install()
             self._engine: Engine = Engine(**settings)
         if load:
             self._engine.load()

@@ -1,5 +1,7 @@
 """Rows of JSON lines, a JSON array, a CSV file or a hub data set, with checked access to their fields."""
 
+import csv
+import io
 import json
 import math
 import re
@@ -150,6 +152,16 @@ def read_rows(file: File, columns: Sequence[Sequence[str]]) -> list[Row]:
     if not rows:
         raise SuiteError(f"{file}, line 1: the file has no rows")
     return rows
+
+
+def rows_as_bytes(rows: Sequence[Mapping[str, Any]], file: File) -> bytes:
+    """As CSV if that is the file's suffix, and otherwise as JSON lines."""
+    if suffix(file) != ".csv":
+        return "".join(json.dumps(row) + "\n" for row in rows).encode()
+    table = csv.DictWriter(text := io.StringIO(), list(rows[0]))
+    table.writeheader()
+    table.writerows(rows)
+    return text.getvalue().encode()
 
 
 def read_hub_rows(source: str, revision: str | None, label_names: bool = False) -> Iterator[Row]:

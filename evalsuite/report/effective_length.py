@@ -49,7 +49,8 @@ def effective_length_table(study: Study, chosen: Threshold | None) -> Table:
 
 
 def _rows(study: Study, task: str, threshold: Threshold) -> Iterator[list[Cell]]:
-    lengths = [length for length in study.lengths(task) if isinstance(length, int)]
+    exact = study.suite.bins if study.suite.bins_are_lengths else ()
+    lengths = [length for length in study.lengths(task) if isinstance(length, int) or length in exact]
     for entry in study.entries:
         scores, base = (study.scores[each] for each in (entry, study.baseline(entry)))
         curve = {length: scores[task, length] for length in lengths if (task, length) in scores}

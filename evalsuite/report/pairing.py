@@ -138,7 +138,7 @@ def _adopt_ids(entries: Sequence[Entry]) -> None:
     """Official prediction files have no ids and any order, so their rows are known by their content."""
 
     def content(record: Record) -> tuple[object, ...]:
-        return record.task, record.length, record.words, *record.answers
+        return record.task, record.length, record.words, record.question, *record.answers
 
     reference = next((entry for entry in entries if not entry.imported), entries[0])
     for entry in entries:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from evalsuite.errors import SuiteError, choose
 from evalsuite.options import Options, add_scoring_flags, flag
 from evalsuite.stored_run import StoredRun
+from evalsuite.suites.babilong.suite import BABILong
 from evalsuite.suites.base import Benchmark, Suite
 from evalsuite.suites.built import Built
 from evalsuite.suites.custom import Custom
@@ -36,6 +37,7 @@ SUITES: dict[str, type[Suite]] = {
         Ruler,
         InfiniteBench,
         MRCR,
+        BABILong,
         Built,
         Custom,
     )

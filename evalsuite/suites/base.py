@@ -33,6 +33,7 @@ class Suite(ABC):
     generated: ClassVar[bool] = False  # its samples are drawn from --seed
     k: ClassVar[int] = 1024
     bins: ClassVar[Sequence[str]] = ()  # where lengths have names
+    bins_are_lengths: ClassVar[bool] = False  # each bin is one length, not a range of them
 
     def __init__(self, options: Options) -> None:
         """Checks the options. No file is read yet."""
@@ -57,8 +58,11 @@ class Suite(ABC):
         if options.max_length == 1:
             raise SuiteError("--max-length must be at least 2, to keep both ends of a prompt")
         self.options = options
-        self.lengths = options.length_values(self.k)
+        self.lengths = self._chosen_lengths()
         self.tasks = self._chosen_tasks()
+
+    def _chosen_lengths(self) -> list[int]:
+        return self.options.length_values(self.k)
 
     def _chosen_tasks(self) -> list[str]:
         names = self.options.tasks or self.known_tasks
