@@ -76,6 +76,10 @@ def mrcr_row(poem="Roses are red.", needles=2, **fields):
     } | fields
 
 
+def babilong_row(context=" Ada went to the garden.\n", **fields):
+    return {"input": context, "question": "Where is Ada? ", "target": "garden"} | fields
+
+
 def write_infinitebench(folder, context="Some text."):
     """One row for each task."""
     options = {"options": ["red", "green", "blue", "grey"], "answer": ["blue"]}

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine import Engine
+from engine import Engine, method
 from engine.export_config import main
 from tests.support.oracles import assert_logits_equal, engine_logits, hf_logits, hf_model
 from tests.support.tiny import WINDOW, edited, random_ids, with_weights
@@ -49,6 +49,7 @@ def contents(folder):
         ("llama", {}, "llama3:factor=4,original_len=32", []),
         ("llama", {}, f"longrope:factor=4,long_factor={DIVISORS},short_factor={DIVISORS}", []),
         ("llama", {}, "longrope:factor=4", [ONLY]),
+        ("llama", {}, "mrrope:factor=4", [ONLY]),
         ("llama", {}, "dynamic-ntk:factor=2,original_len=48+ntk", [ONLY]),
         ("llama", LINEAR, "linear:factor=3", []),
         ("llama", LINEAR, "none", []),
@@ -131,6 +132,11 @@ def test_the_config_allows_the_longer_length(checkpoint, export, spec, length):
         ("llama", {}, "self-extend", "no way to say self-extend"),
         ("llama", {}, "yarn+logn", "no way to say logn"),
         ("llama", {}, "dynamic-yarn", "no way to say dynamic-yarn"),
+        *(
+            ("llama", {}, name, f"no way to say {name}")
+            for name in ("p-rope", "cope", "attention-temperature", "lampe", "ms-poe")
+        ),
+        ("llama", {}, "mrrope", "vLLM ignores longrope's attention_factor"),
         ("llama", {}, "yarn:factor=auto", "one number"),
         ("llama", {}, "yarn:beta_fast=0.5", "beta_fast"),
         ("llama", {}, "linear:factor=0.5", "below 1"),
@@ -153,6 +159,15 @@ def test_the_config_allows_the_longer_length(checkpoint, export, spec, length):
 def test_what_a_config_cannot_say(checkpoint, tmp_path, export, family, values, spec, cause):
     result = export(edited(checkpoint(family), tmp_path / "source", **values), spec)
     assert (result.status, cause in result.err, result.out.exists()) == (2, True, False), result.err
+
+
+def test_a_plugin_is_not_written_as_the_built_in_method_of_its_name(checkpoint, export):
+    @method
+    def mrrope(plan, ctx, *, factor=2.0):
+        return plan
+
+    result = export(checkpoint(), "mrrope", ONLY)
+    assert (result.status, "is a plug-in" in result.err) == (2, True)
 
 
 def test_only_the_weights_in_use_come_along(checkpoint, tmp_path, export):

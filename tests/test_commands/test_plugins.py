@@ -3,12 +3,14 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from engine import Engine, load_plugin, method
 from engine.methods import plugins
+from engine.methods.facets import POSITIONS
 from engine.methods.parameters import Numbers
 from evalsuite.options import flag
 from tests.support.files import assert_refused
@@ -182,6 +184,42 @@ def test_a_plugin_keeps_a_name_that_the_first_release_left_free(evaluate, tmp_pa
     )
     assert result.results[0]["scaling"] == "top-k:keys=2"
     assert "warning: The plug-in's top-k takes the place of the built-in" in result.err
+
+
+def test_plugins_keep_the_names_and_parameters_of_later_positional_methods(evaluate, tmp_path):
+    promised = json.loads((Path(__file__).parents[1] / "fixtures/public.json").read_text())["methods"]
+    later = {name: each for name, each in plugins.all_methods().items() if name not in promised}
+    later = {name: each for name, each in later.items() if each.facet is POSITIONS}
+    assert {"mrrope", "p-rope", "cope", "attention-temperature", "lampe", "ms-poe"} <= later.keys()
+    keys = sorted({key for each in later.values() for key in each.parameters})
+    arguments = f"plan, ctx, *, {', '.join(f'{key}=1.0' for key in keys)}"
+    body = f"({arguments}):\n    return plan.scaled({len(keys)} / ({' + '.join(keys)}))\n"
+    flags = [*PERPLEXITY, *(word for key in keys for word in (flag(key), "2"))]
+    [wanted] = evaluate(*PERPLEXITY, "--scaling", "linear:factor=2").results
+    for names in (["mine"], list(later)):
+        source = "".join(f"@method\ndef {name.replace('-', '_')}{body}" for name in names)
+        result = evaluate("--plugin", write_plugin(tmp_path, source), *flags, "--scaling", *names)
+        assert [row["score"] for row in result.results] == pytest.approx([wanted["score"]] * len(names))
+
+
+def test_a_plugins_run_is_not_resumed_by_the_built_in_method_of_its_name(evaluate, tmp_path):
+    flags = (*PERPLEXITY, "--scaling", "cope", "--out", tmp_path / "run")
+    with mock.patch.dict(plugins.METHODS):
+        plugin = write_plugin(tmp_path, "@method\ndef cope(plan, ctx): return plan.scaled(0.5)")
+        assert evaluate("--plugin", plugin, *flags).status == 0
+    assert_refused(evaluate(*flags), "cope")
+
+
+def test_a_plugin_that_reaches_no_other_process_is_not_the_built_in_method_there():
+    with mock.patch.dict(plugins.METHODS):
+
+        @method
+        def cope(plan, ctx):
+            return plan
+
+        sent = plugins.Plugins.of_this_process()
+    sent.install()
+    assert ("cope" in plugins.METHODS, "lampe" in plugins.METHODS) == (False, True)
 
 
 def test_a_flag_that_fits_two_kinds_of_method_in_a_chain_is_refused(evaluate, tmp_path):

@@ -14,6 +14,7 @@ from evalsuite.suites import open_suite
 from evalsuite.suites.m4le_tasks import split_input
 from evalsuite.word_cache import WordCache
 from tests.support.files import (
+    babilong_row,
     longbench_row,
     m4le_row,
     mrcr_row,
@@ -106,7 +107,17 @@ def test_a_template_without_a_context_is_refused(ask):
 
 @pytest.mark.parametrize(
     "suite",
-    ["passkey", "longbench", "longbench-v2", "longbench-pro", "m4le", "ruler", "infinitebench", "mrcr"],
+    [
+        "passkey",
+        "longbench",
+        "longbench-v2",
+        "longbench-pro",
+        "m4le",
+        "ruler",
+        "infinitebench",
+        "mrcr",
+        "babilong",
+    ],
 )
 def test_every_suite_keeps_its_samples_and_its_question_under_every_context(reader, tmp_path, suite):
     rows = {
@@ -114,6 +125,7 @@ def test_every_suite_keeps_its_samples_and_its_question_under_every_context(read
         "longbench-v2": ("rows", v2_row(STORY)),
         "longbench-pro": ("rows", pro_row(context=STORY)),
         "m4le": ("duorc", m4le_row(input=f"{STORY}\nQuestion: Why?\nAnswer:")),
+        "babilong": ("qa1_1k", babilong_row(STORY, question="Why?")),
         "mrcr": ("rows", mrcr_row(STORY)),
     }
     if suite in rows:

@@ -21,10 +21,12 @@ from evalsuite.suites import (
     m4le_download,
     mrcr,
 )
+from evalsuite.suites.babilong import templates as babilong_templates
 from evalsuite.suites.longbench_tasks import TASKS
 from evalsuite.suites.ruler import sources, templates
 from tests.support.files import (
     assert_refused,
+    babilong_row,
     longbench_row,
     m4le_row,
     mrcr_row,
@@ -192,6 +194,11 @@ def newer_hub(hub, monkeypatch, checkpoint, tmp_path):
     for part in "01":
         serve(f"2needle/2needle_{part}.parquet", parquet([mrcr_row(f"Served {part}")]), mrcr.SHA256)
     serve("tokenizer.json", (checkpoint() / "tokenizer.json").read_bytes())
+    serve("data/qa11/0k.json", [babilong_row()])
+    script = (
+        b"TASK_TEMPLATE = '{a}'\nUSER_TEMPLATE = '{context}'\nDEFAULT_PROMPTS = {'qa11': {'a': 'Served'}}"
+    )
+    serve("babilong/prompts.py", script, vars(babilong_templates), "SHA256")
     families = {name: {"template": "Served: {context}", "answer_prefix": ""} for name in FAMILIES}
     serve("constants.py", f"TASKS = {families}".encode(), templates.SHA256)
     serve("niah.py", b"needle = '{value}'\nhaystack = f()\nif x: haystack = 'Noise.'", templates.SHA256)
@@ -210,6 +217,7 @@ def newer_hub(hub, monkeypatch, checkpoint, tmp_path):
         ("longbench-pro", "t3.2"),
         ("infinitebench", "passkey"),
         ("mrcr", "2needle"),
+        ("babilong", "qa11"),
         ("ruler", "niah_single_2,qa_1,qa_2"),
     ],
 )

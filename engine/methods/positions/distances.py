@@ -104,10 +104,12 @@ def lampe(
     """
     plan = amplified(plan, lambda i: attention_factor)
     mapped, last = mapped_len or _llama3_mapped_len(ctx), ctx.prompt_len - 1
-    if ctx.prompt_len < 2 * window or ctx.prompt_len <= max(mapped, window + tail):
+    if ctx.prompt_len < 2 * window or ctx.prompt_len <= mapped:
         return plan
     # The tail grows to the last token that shares its position.
     tail = math.ceil((tail * mapped // last + 1) * last / mapped) - 1
+    if ctx.prompt_len <= window + tail:  # nothing lies between them
+        return plan
     # Each shift makes a band's distances go on from those of the nearer one.
     middle_shift = window - window * mapped // last - 1
     tail_shift = (last - tail) * mapped // last + middle_shift - (last - tail)
