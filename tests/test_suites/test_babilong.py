@@ -117,6 +117,7 @@ def test_choosing_samples(reader, data):
         ("qa3/0k.json", {"target": "yes"}, {}, "item 1: the target 'yes' is no answer of qa3"),
         ("qa3/0k.json", {"question": " "}, {}, "'question' is empty"),
         ("qa3/0k.json", {"input": None}, {}, "'input' is missing"),
+        ("qa3/0k.json", {"input": "\n"}, {}, "'input' is empty"),
         ("0k/qa1.json", {}, {}, "hold qa1 at 0k"),
         ("qa1_0k_copy.json", {}, {}, "hold qa1 at 0k"),
         ("qa3/0k.json", {}, {"lengths": ["4k"]}, "no file for 4k; it has qa1 at 0k"),
@@ -172,5 +173,5 @@ def test_a_run_is_exported_scored_again_and_reported(evaluate, evalsuite, data, 
     scores = evalsuite("score", folder, "--suite", "babilong", "--json").rows
     assert [scores["qa1", length]["score"] for length in ("0k", "2k", "16k")] == [100, 100, 0]
     assert evalsuite("report", run, "--out", tmp_path / "report").status == 0
-    with (tmp_path / "report/effective-length.csv").open(encoding="utf-8") as table:
+    with (tmp_path / "report/tables/babilong-effective-length.csv").open(encoding="utf-8") as table:
         assert [row["effective length"] for row in csv.DictReader(table)] == ["2k", "2k"]

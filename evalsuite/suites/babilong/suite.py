@@ -150,4 +150,7 @@ class BABILong(Benchmark):
 
 def _field(row: Row, name: str) -> str:
     """The text of a template's placeholder."""
-    return row.text("input" if name.lower() == "context" else name).strip()
+    field = "input" if name.lower() == "context" else name
+    if not (text := row.text(field).strip()):
+        raise row.error(f"'{field}' is empty")
+    return text
