@@ -34,7 +34,9 @@ class Link:
 
     @property
     def method(self) -> Method:
-        return all_methods()[self.name]
+        if (method := all_methods().get(self.name)) is None:  # the link came from another process
+            raise InputError(f"the method {self.name} is not defined there; load it from a plug-in file")
+        return method
 
     def updated(self, values: Mapping[str, Value]) -> "Link":
         merged = {
