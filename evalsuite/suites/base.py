@@ -39,6 +39,7 @@ class Suite(ABC):
     k: ClassVar[int] = 1024
     bins: ClassVar[Sequence[str]] = ()  # where lengths have names
     template_note = ""  # something unexpected that `read` did to the user's template
+    bins_are_lengths: ClassVar[bool] = False  # each bin is one length, not a range of them
 
     def __init__(self, options: Options) -> None:
         """Checks the options. No file is read yet."""
@@ -67,8 +68,11 @@ class Suite(ABC):
         if options.max_length == 1:
             raise SuiteError("--max-length must be at least 2, to keep both ends of a prompt")
         self.options = options
-        self.lengths = options.length_values(self.k)
+        self.lengths = self._chosen_lengths()
         self.tasks = self._chosen_tasks()
+
+    def _chosen_lengths(self) -> list[int]:
+        return self.options.length_values(self.k)
 
     def _chosen_tasks(self) -> list[str]:
         names = self.options.tasks or self.known_tasks
