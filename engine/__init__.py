@@ -14,15 +14,17 @@ from engine.methods.parameters import Vector
 from engine.methods.plugins import load_plugin
 from engine.methods.positions.attention_input import AttentionInput
 from engine.methods.positions.plan import Band, Context, Plan
+from engine.methods.positions.position_map import PositionMap
 from engine.methods.registry import method
 from engine.methods.selection.decorator import selection
 from engine.methods.selection.inputs import SelectionInput
-from engine.requests import Completion, Generate, LogProbs, Score
+from engine.requests import AttentionStats, Completion, Generate, LogProbs, Score
 
 if TYPE_CHECKING:
     from engine.api import Engine
 
 __all__ = ["Completion", "Engine", "Generate", "LogProbs", "Score"]
+__all__ += ["AttentionStats", "PositionMap"]
 __all__ += ["InputError", "NumericalError", "ProcessLost"]
 __all__ += ["AttentionInput", "Band", "Context", "Plan", "Vector", "load_plugin", "method"]  # for plug-ins
 __all__ += ["EvictionInput", "SelectionInput", "eviction", "selection"]

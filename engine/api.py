@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from engine.errors import InputError
+from engine.methods.positions.position_map import PositionMap
 from engine.methods.spec import Chain
 from engine.model.tensor_parallel import TensorParallel
 from engine.model.tokenizer import Tokenizer
@@ -141,6 +142,10 @@ class Engine:
     def reach(self, scaling: str = "native", *, method: str | None = None) -> float | None:
         """The length that a spec is made for, which may be infinite. None if its methods do not say."""
         return self._info.reach(spec_of(scaling, method))
+
+    def positions(self, length: int, scaling: str = "native", *, method: str | None = None) -> PositionMap:
+        """The wavelengths and distances with which a spec scores `length` tokens. It needs no weights."""
+        return self._info.positions(length, spec_of(scaling, method))
 
     def check(
         self, length: int, scaling: str = "native", *, generates: bool = True, method: str | None = None

@@ -12,11 +12,13 @@ from engine.methods.compression import Compression
 from engine.methods.facets import PROMPT
 from engine.methods.positions.compare import last_values, layers_equal
 from engine.methods.positions.plan import Context, Plan
+from engine.methods.positions.position_map import PositionMap
 from engine.methods.spec import Chain
 from engine.model.checkpoint import Checkpoint
 from engine.model.hub import locate
 from engine.model.plans import context, layer_plans, length_that_runs
 from engine.model.tokenizer import Tokenizer, has_tokenizer
+from engine.runtime.inspection.positions import map_positions
 from engine.runtime.planner import PlanKey, Planner
 from engine.runtime.vocabulary import Vocabulary
 
@@ -104,6 +106,9 @@ class ModelInfo(Vocabulary):
         chain = Chain.parse(spec)
         reach = chain.reach(context(self.config, chain, self.window, self.window))
         return reach if reach is None or math.isinf(reach) else round(reach)
+
+    def positions(self, length: int, spec: str) -> PositionMap:
+        return map_positions(self.config, Chain.parse(spec), length)
 
     def cuts_prompts(self, spec: str) -> bool:
         return bool(Chain.parse(spec).of_facet(PROMPT))

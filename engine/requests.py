@@ -4,9 +4,15 @@ from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from math import exp, fsum, inf
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from engine.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+MOST_TOP_LOG_PROBS = 100  # for each token, so that nothing of size tokens x vocabulary can be asked for
 
 StopReason = Literal["stop_id", "stop_string", "answered", "length"]
 
@@ -114,6 +120,8 @@ class Score:
     the method may not see. `method` is another name for `scaling`.
 
     `baseline` is a second spec. With it, the result also compares the two specs' next-token distributions.
+    `top_log_probs` asks for so many of the likeliest ids at each scored token. `attention_at` asks for
+    statistics of the attention of the tokens at these indices, whether or not they are scored.
     """
 
     tokens: Sequence[int]
@@ -123,6 +131,8 @@ class Score:
     question_len: int
     scaling: str
     baseline: str | None
+    top_log_probs: int
+    attention_at: tuple[int, ...]  # rising
 
     def __init__(
         self,
@@ -133,6 +143,8 @@ class Score:
         question_len: int = 0,
         scaling: str = "native",
         baseline: str | None = None,
+        top_log_probs: int = 0,
+        attention_at: Iterable[int] = (),
         method: str | None = None,
     ) -> None:
         vars(self).update(
@@ -142,6 +154,8 @@ class Score:
             question_len=question_len,
             scaling=spec_of(scaling, method),
             baseline=baseline,
+            top_log_probs=top_log_probs,
+            attention_at=_query_indices(attention_at),
         )
         if context_len is not None and context_len < 1:
             raise InputError("a context needs at least one token")
@@ -153,10 +167,29 @@ class Score:
             raise InputError(
                 f"question_len must be shorter than the context that it ends, not {question_len}"
             )
+        if not (hasattr(top_log_probs, "__index__") and 0 <= top_log_probs <= MOST_TOP_LOG_PROBS):
+            raise InputError(
+                f"top_log_probs must be a whole number from 0 to {MOST_TOP_LOG_PROBS}, not {top_log_probs!r}"
+            )
+        if outside := [index for index in self.attention_at if not 0 <= index < len(self.tokens) - 1]:
+            raise InputError(
+                f"attention_at takes indices from 0 to {len(self.tokens) - 2}, not {outside[0]}: "
+                "nothing is predicted from the last token, so it has no attention"
+            )
 
     @property
     def method(self) -> str:
         return self.scaling
+
+
+def _query_indices(indices: Any) -> tuple[int, ...]:
+    try:
+        listed = tuple(array("i", indices.tolist() if hasattr(indices, "tolist") else indices))
+    except (TypeError, OverflowError) as error:
+        raise InputError(f"attention_at must be one flat list of token indices ({error})") from None
+    if listed != tuple(sorted(set(listed))):
+        raise InputError("the indices of attention_at must rise, and none may come twice")
+    return listed
 
 
 Request: TypeAlias = Generate | Score
@@ -198,6 +231,24 @@ class Completion:
     usage: Usage = field(default=Usage(), compare=False, repr=False)
 
 
+@dataclass(frozen=True, eq=False)
+class AttentionStats:
+    """Where some tokens of a score put their attention. A token that a method cut out has NaN.
+
+    The three kinds of mass are the parts of one head's weights, and so add up to 1.
+    """
+
+    layers: tuple[int, ...]  # those with attention
+    tokens: tuple[int, ...]  # the request's `attention_at`
+    entropy: "NDArray[np.float32]"  # [layers, heads, tokens], in nats
+    sink_mass: "NDArray[np.float32]"  # likewise: the weight on the first four keys
+    learned_sink_mass: "NDArray[np.float32]"  # likewise: the weight on the head's learned sink, if it has one
+    # [layers, heads, tokens, bins]: the weight on the other keys, at the distances 0, 1, 2-3, 4-7 and so on.
+    mass_by_distance: "NDArray[np.float32]"
+    # [layers, the request's tokens]: the share of heads in which the last of `tokens` read each key.
+    keys_read: "NDArray[np.float32]"
+
+
 @dataclass(frozen=True)
 class LogProbs:
     values: tuple[float, ...]  # natural logarithms, one per scored token
@@ -205,6 +256,9 @@ class LogProbs:
     # With a baseline, one per scored token: KL(baseline || method), and whether their likeliest ids agree.
     divergences: tuple[float, ...] = field(default=(), repr=False)
     agreements: tuple[bool, ...] = field(default=(), repr=False)
+    # If they were asked for, one per scored token: the log-probabilities of its likeliest ids, falling.
+    top_log_probs: tuple[dict[int, float], ...] = field(default=(), repr=False, hash=False)
+    attention: AttentionStats | None = field(default=None, compare=False, repr=False)
 
     @property
     def total(self) -> float:

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from torch import Tensor
 
 from engine.methods.positions.attention_input import AttentionInput
-from engine_kernels.contract import BlockList, KeyBounds, PreparedBounds, Rotation
+from engine_kernels.contract import AttentionCall, BlockList, KeyBounds, PreparedBounds, Rotation
 from engine_kernels.delta_net import PreparedRuns, RecurrentStates
 
 
@@ -111,6 +111,17 @@ class Observed:
     is_stored: bool = False  # whether an earlier pass has filled `q`, and stored the keys and values
 
 
+class Probe(Protocol):
+    """Measures the attention of some of one request's rows in one layer. It is shown each call of a step."""
+
+    first_row: int  # of its request, in the step
+
+    def see_pages(self, call: AttentionCall) -> None: ...
+    def see_kept(self, call: AttentionCall) -> None: ...
+    def see_selected(self, call: AttentionCall) -> None: ...
+    def call_custom(self, function: Callable[[AttentionInput], Tensor], x: AttentionInput) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class AttentionMetadata:
     """What one attention layer needs for a step. Layers with equal plans and block tables share it."""
@@ -127,6 +138,7 @@ class AttentionMetadata:
     only_selected: bool = False  # whether those serve every request, so that none reads the ordinary pages
     live_calls: Sequence[LiveCall] = ()
     observed: Observed | None = None
+    probes: Sequence[Probe] = ()
 
 
 @dataclass(frozen=True)

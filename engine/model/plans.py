@@ -1,6 +1,7 @@
 """Applies a chain of methods to a model: one plan for each layer."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from engine.methods.positions.plan import Context, Plan, unrotated, unscaled, wi
 from engine.methods.positions.values import evaluate, validate
 from engine.methods.spec import Chain
 from engine.model.config import AttentionSpec, ModelConfig, Positions
-from engine.requests import Generate
+from engine.requests import Generate, Score
 
 _NO_POSITIONS = Plan(freq=None)  # stands for a recurrent layer, which no method acts on
 
@@ -44,6 +45,23 @@ def length_that_runs(config: ModelConfig, chain: Chain, length: int) -> int:
         return length
     pieces = Pieces([Generate(range(length - 1), max_new_tokens=1)], bos_ids=[])
     return length - chain.split(pieces, context(config, chain, length - 1, length)).cut_tokens
+
+
+def piece_origins(chain: Chain, request: Score, ctx: Context, bos_ids: Sequence[int]) -> list[Sequence[int]]:
+    """For each piece that the chain cuts a score into, the index that each of its tokens has in the score."""
+    has_bos = list(request.tokens[: len(bos_ids)]) == list(bos_ids)
+    # The same methods cut a request in which each token is its own index.
+    indices = Pieces([replace(request, tokens=range(len(request.tokens)))], [*range(len(bos_ids) * has_bos)])
+    return [piece.tokens for piece in chain.split(indices, ctx).requests]
+
+
+def place_of_row(origins: Sequence[Sequence[int]], token: int) -> tuple[int, int] | None:
+    """The piece that predicts what follows a token, and the token's index in it. None if it was cut out."""
+    for piece, indices in enumerate(origins):
+        index = bisect_left(indices, token)
+        if index < len(indices) - 1 and indices[index] == token:  # a piece's last token is no query
+            return piece, index
+    return None
 
 
 def layer_plans(

@@ -24,6 +24,8 @@ class Targets:
     offset: int  # the index of ids[0] among all the tokens that the request scores
     total: int
     keeps_states: bool = False  # whether the rows' final hidden states are wanted too
+    top_log_probs: int = 0  # how many of each row's likeliest ids are wanted
+    attention_at: Sequence[int] = ()  # all of the request's tokens whose attention is measured, rising
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ class ContextStep(Batch):
 
     chunk_size: int = 1
     replays: Mapping[int, Replay] = field(default_factory=dict)  # by the size of their pieces, in layer 0
+    attention_at: Sequence[int] = ()  # as in `Targets`. All the context's requests have the same
 
 
 class Compressed(NamedTuple):
@@ -124,6 +127,16 @@ class Compressed(NamedTuple):
     selection_seconds: float  # the part of `seconds` in which it chose them
 
 
+class AttentionRow(NamedTuple):
+    """What was measured of one token's attention in one layer."""
+
+    layer: int
+    token: int
+    entropy: NDArray[np.float32]  # [heads]
+    mass: NDArray[np.float32]  # [heads, the columns that `inspection/probe.py` names]
+    keys_read: NDArray[np.float32] | None  # [keys], as a share of the heads. Only a request's last row has it
+
+
 @dataclass(frozen=True)
 class StepOutput:
     """What a step found, by the chunks' ids."""
@@ -134,6 +147,8 @@ class StepOutput:
     states: dict[int, Tensor] = field(default_factory=dict)  # beside `log_probs`, on the host
     compressed: dict[int, Compressed] = field(default_factory=dict)  # with a context's last layer
     selection_seconds: dict[int, float] = field(default_factory=dict)  # on the host's clock
+    attention: dict[int, list[AttentionRow]] = field(default_factory=dict)  # of this step's rows
+    top_log_probs: dict[int, list[dict[int, float]]] = field(default_factory=dict)  # likewise
 
 
 # A step that is queued on the device. Calling it waits for the step, and returns what it found.

@@ -55,7 +55,7 @@ def run_with_baselines(
 
 
 def _under_baseline(request: Score) -> Score:
-    return replace(request, scaling=request.baseline or "")
+    return replace(request, scaling=request.baseline or "", top_log_probs=0, attention_at=())
 
 
 def _rounds(requests: dict[int, Score], row_bytes: int) -> list[dict[int, Request]]:
@@ -127,7 +127,9 @@ def _compared(decoder: Decoder, baseline: ScoredStates, method: ScoredStates) ->
     divergences, agreements = tuple(values[::2]), tuple(map(bool, values[1::2]))
     if not math.isfinite(sum(divergences)):
         raise NumericalError(f"the model's logits in {backend.dtype} are not finite; try float32")
-    return LogProbs(method.values, method.usage, divergences, agreements)
+    return LogProbs(
+        method.values, method.usage, divergences, agreements, method.top_log_probs, method.attention
+    )
 
 
 def _compare_rows(decoder: Decoder, baseline: Tensor, method: Tensor) -> Tensor:

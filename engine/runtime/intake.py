@@ -10,8 +10,11 @@ import torch
 
 from engine.errors import InputError
 from engine.methods.facets import PROMPT, Pieces
+from engine.methods.positions.plan import Context
 from engine.methods.spec import Chain
+from engine.model.plans import piece_origins
 from engine.requests import Completion, Generate, LogProbs, Request, Result, Score, boundary_of, total_time
+from engine.runtime.inspection.stats import AttentionRequest
 from engine.runtime.jobs import Generation, Job, ScoredStates, Scoring
 from engine.runtime.planner import PlanKey, Planner
 from engine.runtime.scheduler import Finished
@@ -23,6 +26,7 @@ class _Pending:
     index: int
     results: dict[Job, Result | Exception | None]  # by piece, in their order
     cut_tokens: int
+    attention: AttentionRequest | None
 
 
 class Intake:
@@ -39,9 +43,10 @@ class Intake:
             if not isinstance(request, Generate | Score):
                 raise InputError(f"a request must be a Generate or a Score, not a {type(request).__name__}")
             chain = parse(request.scaling)
-            pieces = self._pieces(request, chain)
+            pieces, attention = self._pieces_and_rows(request, chain)
             jobs = [self._job(piece, chain) for piece in pieces.requests]
-            self._pending |= dict.fromkeys(jobs, _Pending(index, dict.fromkeys(jobs), pieces.cut_tokens))
+            pending = _Pending(index, dict.fromkeys(jobs), pieces.cut_tokens, attention)
+            self._pending |= dict.fromkeys(jobs, pending)
         self.jobs = list(self._pending)
 
     def answers(self, finished: Finished) -> Iterator[tuple[int, Result | Exception]]:
@@ -51,13 +56,28 @@ class Intake:
             request.results[job] = result
             parts = [part for part in request.results.values() if part is not None]
             if len(parts) == len(request.results):
-                yield request.index, _joined(parts, request.cut_tokens)
+                joined = _joined(parts, request.cut_tokens)
+                if request.attention and isinstance(joined, LogProbs):
+                    rows = [piece.attention_rows for piece in request.results]
+                    joined = replace(joined, attention=request.attention.stats(rows, self._planner.config))
+                yield request.index, joined
+
+    def _pieces_and_rows(self, request: Request, chain: Chain) -> tuple[Pieces, AttentionRequest | None]:
+        """Each piece measures the attention of those of the request's tokens that fall to it."""
+        if not (isinstance(request, Score) and request.attention_at):
+            return self._pieces(request, chain), None
+        plain, ctx = replace(request, attention_at=()), self._context(request, chain)
+        pieces = self._pieces(plain, chain)
+        attention = AttentionRequest(request, piece_origins(chain, plain, ctx, pieces.bos_ids))
+        return replace(pieces, requests=attention.divided_among(pieces.requests)), attention
+
+    def _context(self, request: Request, chain: Chain) -> Context:
+        return PlanKey(chain, *_lengths(request)).context(self._planner.config)
 
     def _pieces(self, request: Request, chain: Chain) -> Pieces:
         if not chain.of_facet(PROMPT):
             return Pieces([request], bos_ids=[])  # the tokenizer need not be loaded
-        ctx = PlanKey(chain, *_lengths(request)).context(self._planner.config)
-        return chain.split(Pieces([request], self._vocabulary.bos_ids), ctx)
+        return chain.split(Pieces([request], self._vocabulary.bos_ids), self._context(request, chain))
 
     def _job(self, request: Request, chain: Chain) -> Job:
         plan, vocab = self._planner.plan(_plan_key(request, chain)), self._planner.config.vocab
@@ -108,7 +128,9 @@ def _joined(parts: Sequence[Result | Exception], cut_tokens: int) -> Result | Ex
         selection_seconds=total_time([each.selection_seconds for each in usages]),
     )
     values = tuple(value for each in scores for value in each.values)
+    top = tuple(ids for each in scores for ids in each.top_log_probs)
     if states := [each.hidden for each in scores if isinstance(each, ScoredStates)]:
         # Duplicates share one tensor, which joining would copy for each.
-        return ScoredStates(values, usage, hidden=torch.cat(states) if len(states) > 1 else states[0])
-    return LogProbs(values, usage)
+        hidden = torch.cat(states) if len(states) > 1 else states[0]
+        return ScoredStates(values, usage, top_log_probs=top, hidden=hidden)
+    return LogProbs(values, usage, top_log_probs=top)

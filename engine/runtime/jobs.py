@@ -9,7 +9,16 @@ from functools import cached_property
 from torch import Tensor
 
 from engine.requests import Completion, Generate, LogProbs, Result, Score, StopReason
-from engine.runtime.batch import AWAITED, GREEDY, Chunk, Compressed, Sampling, StepOutput, Targets
+from engine.runtime.batch import (
+    AWAITED,
+    GREEDY,
+    AttentionRow,
+    Chunk,
+    Compressed,
+    Sampling,
+    StepOutput,
+    Targets,
+)
 from engine.runtime.drafts import Drafter
 from engine.runtime.planner import RequestPlan
 
@@ -23,6 +32,8 @@ class Job(ABC):
     context_id: int | None = None
     compressed: Compressed | None = None
     selection_seconds = 0.0
+    attention_at: Sequence[int] = ()  # the tokens whose attention is measured. No prefix may stand for them
+    top_log_probs = 0
 
     def __init__(self, prompt: Sequence[int], plan: RequestPlan) -> None:
         self.prompt = prompt if isinstance(prompt, array) and prompt.typecode == "i" else array("i", prompt)
@@ -31,6 +42,11 @@ class Job(ABC):
         self.num_tokens = len(prompt)  # with the output so far
         self.num_input_tokens = len(prompt)  # those that can be fed to the model now, a draft included
         self.first_output = len(prompt) - 1  # the first position whose logits are needed
+        # By layer and token, so that a row which is computed again replaces the earlier one.
+        self.attention_rows: dict[tuple[int, int], AttentionRow] = {}
+
+    def keep_attention(self, rows: Sequence[AttentionRow]) -> None:
+        self.attention_rows |= {(row.layer, row.token): row for row in rows}
 
     def tokens(self, start: int, end: int) -> Sequence[int]:
         return self.prompt[start:end]
@@ -62,15 +78,24 @@ class Scoring(Job):
         self.first_output = self.first_target - 1
         self.num_input_tokens -= 1  # nothing is predicted from the last token
         self.keeps_states = request.baseline is not None
+        self.attention_at, self.top_log_probs = request.attention_at, request.top_log_probs
+        self._likeliest: list[dict[int, float]] = []
 
     def wanted(self, start: int, end: int) -> Targets:
-        ids = self.prompt[start + 1 : end + 1]
-        return Targets(ids, start - self.first_output, self.total_len - self.first_target, self.keeps_states)
+        ids, total = self.prompt[start + 1 : end + 1], self.total_len - self.first_target
+        offset = start - self.first_output
+        return Targets(ids, offset, total, self.keeps_states, self.top_log_probs, self.attention_at)
 
     def accept(self, output: StepOutput, chunk: Chunk) -> LogProbs | None:
+        self.keep_attention(output.attention.get(chunk.id, ()))
+        if likeliest := output.top_log_probs.get(chunk.id):
+            self._likeliest[chunk.end - chunk.num_logits - self.first_output :] = likeliest
+        if chunk.id not in output.log_probs:
+            return None
+        values, top = tuple(output.log_probs[chunk.id]), tuple(self._likeliest)
         if chunk.id in output.states:
-            return ScoredStates(tuple(output.log_probs[chunk.id]), hidden=output.states[chunk.id])
-        return LogProbs(tuple(output.log_probs[chunk.id])) if chunk.id in output.log_probs else None
+            return ScoredStates(values, top_log_probs=top, hidden=output.states[chunk.id])
+        return LogProbs(values, top_log_probs=top)
 
 
 class Generation(Job):

@@ -1,5 +1,6 @@
 """Executes batches on one rank. The model runner owns the cache's tensors."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter
@@ -15,6 +16,8 @@ from engine.runtime.batch import Batch, PendingOutput, StepOutput
 from engine.runtime.cache_tensors import allocate_cache
 from engine.runtime.decode_tables import DecodeTables
 from engine.runtime.graphs import GraphedForward, Recorder, padded_size
+from engine.runtime.inspection.likeliest import likeliest_ids
+from engine.runtime.inspection.step import StepProbes
 from engine.runtime.metadata import attention_metadata, last_rows
 from engine.runtime.planner import Planner
 from engine.runtime.request_state import RequestState, first_equal, metadata_sources
@@ -59,31 +62,39 @@ class ModelRunner:
             self._decode_tables.forget(id)
         if new := set(batch.columns.ids) - self._requests.keys():
             self._requests |= {c.id: RequestState(self._planner, c) for c in batch.chunks if c.id in new}
-        hidden = self._hidden_states(batch)
-        return StepOutput if hidden is None or self._decoder.tp.rank else self._sampler(hidden, batch)
+        probes = StepProbes(self._decoder, batch, self._groups)
+        hidden = self._hidden_states(batch, probes)
+        rows = probes.measured()
+        if hidden is None or self._decoder.tp.rank:
+            return partial(StepOutput, attention=rows)
+        pending, top = self._sampler(hidden, batch), likeliest_ids(self._decoder, hidden, batch)
+        return (lambda: replace(pending(), attention=rows, top_log_probs=top)) if rows or top else pending
 
     @property
     def _has_custom_attention(self) -> bool:
         """Such a function may keep state, so it must be given every query, also in the last layer."""
         return any(map(_HAS_CUSTOM_ATTENTION, self._requests.values()))
 
-    def _hidden_states(self, batch: Batch) -> Tensor | None:
+    def _hidden_states(self, batch: Batch, probes: StepProbes) -> Tensor | None:
         """The final ones, of the tokens whose logits are needed."""
         if batch.layer is not None:
-            return self._run_layer(batch, batch.layer)
+            return self._run_layer(batch, batch.layer, probes)
         if batch.is_decode and not self._has_custom_attention:
             return self._decode(batch)
-        return self._run_all_layers(batch)
+        return self._run_all_layers(batch, probes)
 
-    def _run_all_layers(self, batch: Batch) -> Tensor:
+    def _run_all_layers(self, batch: Batch, probes: StepProbes) -> Tensor:
         sizes, num_logits = batch.sizes, batch.columns.num_logits
-        prunes = self._prunes_last_layer and num_logits != sizes and not self._has_custom_attention
+        prunes = (
+            self._prunes_last_layer and num_logits != sizes and not (self._has_custom_attention or probes)
+        )
         sources = list(metadata_sources(self._alike, [self._requests[chunk.id] for chunk in batch.chunks]))
         last = len(sources) - 1
         if prunes:
             sources[last] = last
         built = {layer: self._metadata(batch, layer, prunes and layer == last) for layer in set(sources)}
-        hidden = self._forward(ModelInput(self._tokens(batch), [built[layer] for layer in sources]))
+        metadata = [probes.added_to(built[source], layer) for layer, source in enumerate(sources)]
+        hidden = self._forward(ModelInput(self._tokens(batch), metadata))
         return hidden if prunes or num_logits == sizes else hidden[self._rows_with_logits(batch)]
 
     def _rows_with_logits(self, batch: Batch) -> Tensor:
@@ -104,7 +115,7 @@ class ModelRunner:
         forward = self._graphed or self._forward
         return forward(ModelInput(self._tokens(batch, padding=size - count), metadata))[:count]
 
-    def _run_layer(self, batch: Batch, index: int) -> Tensor | None:
+    def _run_layer(self, batch: Batch, index: int, probes: StepProbes) -> Tensor | None:
         """Takes one chunk through one layer. Only the last layer gives hidden states."""
         [chunk], decoder = batch.chunks, self._decoder
         if index == chunk.start == 0:
@@ -113,8 +124,8 @@ class ModelRunner:
         residual, is_last = self._residuals[chunk.start : chunk.end], index == len(decoder.layers) - 1
         if index == 0:
             residual.copy_(decoder.embed(self._tokens(batch)))
-        prunes = is_last and not self._has_custom_attention
-        metadata = self._metadata(batch, index, prunes)
+        prunes = is_last and not (self._has_custom_attention or probes)
+        metadata = probes.added_to(self._metadata(batch, index, prunes), index)
         residual, update = decoder.run_layer(
             decoder.layers[index], residual, None, metadata, self._caches[index]
         )

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Hashable, Iterable
 
+import torch
+
 from engine.methods.positions.values import PlanValues, evaluate
 from engine.runtime.batch import Chunk
 from engine.runtime.metadata import Span
@@ -15,7 +17,9 @@ class RequestState:
 
     def __init__(self, planner: Planner, chunk: Chunk) -> None:
         self._config = planner.config
-        self.plans = planner.plans_to_run(chunk.plan_key)
+        # A probe differentiates an attention function, and so the tensors that its method has made.
+        with torch.inference_mode(False), torch.no_grad():
+            self.plans = planner.plans_to_run(chunk.plan_key)
         self.first_with_same_plan = first_equal(map(id, self.plans))  # by layer
         self.has_custom_attention = any(plan.attend for plan in self.plans)
         self._values: dict[int, PlanValues] = {}  # by the plan's identity

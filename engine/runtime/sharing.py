@@ -49,7 +49,8 @@ def deduplicate(jobs: Sequence[Job]) -> dict[Job, list[Job]]:
 
 def _kind(job: Job, length: int) -> Hashable:
     """Jobs of different kinds do not compute the same over their first `length` tokens."""
-    return job if job.plan.keeps_state else (job.plan.compression, last_values(job.plan.layers, length))
+    is_unique = job.plan.keeps_state or job.attention_at or job.top_log_probs
+    return job if is_unique else (job.plan.compression, last_values(job.plan.layers, length))
 
 
 def _covers(original: Job, job: Job) -> bool:
@@ -111,6 +112,8 @@ def shared_prefixes(jobs: Sequence[Job]) -> dict[Job, list[SharedPrefix]]:
 
 def _common_length(earlier: Job, job: Job) -> int:
     """How many of the earlier job's first tokens, in whole blocks, give the keys that this job needs."""
+    if earlier.attention_at or job.attention_at:
+        return 0
     most = min(len(earlier.prompt) - 1, len(job.prompt) - 1, job.first_output) // PAGE
     blocks = 0
     while blocks < most and _block(earlier, blocks) == _block(job, blocks):

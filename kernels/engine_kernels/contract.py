@@ -103,6 +103,17 @@ class BlockList:
         assert PAGE % self.key_block == 0
 
 
+@dataclass(frozen=True)
+class AttentionCall:
+    """The tensors of one call of `attend`, or with `blocks` of `attend_blocks`."""
+
+    q: Tensor
+    keys: Tensor
+    values: Tensor
+    bounds: PreparedBounds
+    blocks: BlockList | None = None
+
+
 def check_summaries(q: Tensor, summaries: Tensor, batch: PreparedBounds, key_block: int, count: int) -> None:
     """A kernel would read out of bounds, with no error, if these arguments of `top_blocks` did not fit."""
     assert len(batch.tiles) == len(q), "the bounds are not from `prepare_for_blocks`"

@@ -17,6 +17,7 @@ from engine_kernels.contract import (
     SWIGLU_ALPHA,
     SWIGLU_LIMIT,
     Alibi,
+    AttentionCall,
     BlockList,
     ExpertWeights,
     KeyBounds,
@@ -258,20 +259,35 @@ class Backend:
             start, end = int(batch.lo[rows].min()), int(batch.hi[rows].max())
             if start >= end:
                 continue
-            j, spare = torch.arange(start, end, device=q.device), (end - 1) // chosen.key_block + 1
-            blocks, counts = chosen.blocks[index].long(), chosen.counts[index, :, None]
-            blocks = blocks.where(torch.arange(blocks.shape[1], device=q.device) < counts, spare)
-            is_listed = j.new_zeros(len(blocks), spare + 1, dtype=torch.bool)
-            is_listed = is_listed.scatter_(1, blocks.clamp(max=spare), True)[:, j // chosen.key_block]
+            j = torch.arange(start, end, device=q.device)
+            is_listed = _listed(chosen, index, j, end)
             slots = batch.page_table[request, j // PAGE], j % PAGE
             queries = q[rows].float().unflatten(1, (kv_heads, -1)) * scale
             scores = torch.einsum("tkgd,jkd->tkgj", queries, keys[slots].float()).flatten(1, 2)
             scores = _adjusted(scores, batch, request, rows, j)
-            scores.masked_fill_(~is_listed.repeat_interleave(heads // len(blocks), 0), -math.inf)
+            scores.masked_fill_(~is_listed.repeat_interleave(heads // len(is_listed), 0), -math.inf)
             lse[rows] = scores.logsumexp(-1)
             weights = _weights(scores, lse[rows, :, None]).unflatten(1, (kv_heads, -1))
             out[rows] = torch.einsum("tkgj,jkd->tkgd", weights, values[slots].float()).flatten(1, 2)
         return out.to(q.dtype), lse
+
+    def token_scores(
+        self, call: AttentionCall, request: int, token: int, j: Tensor, kv_heads: int, scale: float
+    ) -> Tensor:
+        """Float32 [heads, keys]: the scores that a call of `attend` or `attend_blocks` gives one token.
+
+        `j` are some of the keys within the token's bounds. One that its lists of blocks leave out gets -inf.
+        """
+        q, batch, chosen = call.q[token].float() * scale, call.bounds, call.blocks
+        slots = (batch.page_table[request, j // PAGE].long() * PAGE + j % PAGE).repeat(kv_heads)
+        heads = torch.arange(kv_heads, device=j.device).repeat_interleave(len(j))
+        k, _ = self.read_entries(call.keys, call.values, slots, heads, q.shape[1])
+        scores = q.unflatten(0, (kv_heads, -1)) @ k.float().unflatten(0, (kv_heads, -1)).mT
+        scores = _adjusted(scores.flatten(0, 1)[None], batch, request, slice(token, token + 1), j)[0]
+        if chosen:
+            is_listed = _listed(chosen, token // chosen.query_block, j, int(j.max()) + 1)
+            scores.masked_fill_(~is_listed.repeat_interleave(len(q) // len(is_listed), 0), -math.inf)
+        return scores
 
     def top_blocks(
         self, q: Tensor, summaries: Tensor, batch: PreparedBounds, key_block: int, count: int
@@ -396,6 +412,15 @@ def capped(scores: Tensor, softcap: float | None) -> Tensor:
 def _store(pages: Tensor, slots: Tensor, rows: Tensor) -> None:
     stored = slots != NO_SLOT
     pages.flatten(0, 1)[slots[stored]] = rows[stored]
+
+
+def _listed(chosen: BlockList, index: int, j: Tensor, end: int) -> Tensor:
+    """[lists, keys]: whether the lists of one block of queries hold each of the keys `j`, all below `end`."""
+    blocks, counts = chosen.blocks[index].long(), chosen.counts[index, :, None]
+    spare = (end - 1) // chosen.key_block + 1
+    blocks = blocks.where(torch.arange(blocks.shape[1], device=j.device) < counts, spare)
+    is_listed = j.new_zeros(len(blocks), spare + 1, dtype=torch.bool)
+    return is_listed.scatter_(1, blocks.clamp(max=spare), True)[:, j // chosen.key_block]
 
 
 def _adjusted(scores: Tensor, batch: PreparedBounds, request: int, rows: slice, j: Tensor) -> Tensor:

@@ -30,6 +30,8 @@ class Positions:
 class MaskedModel:
     folder: object
     positions: Positions = field(default_factory=Positions)
+    # Of each query after a boundary in `compressed`: its layer, its KV head, its keys and their weights.
+    later_weights: list = field(default_factory=list)
 
     def __post_init__(self):
         self.model = hf_model(self.folder).double()
@@ -99,6 +101,7 @@ class MaskedModel:
                     scores, values = rounded(i) if rounded else (x.scores[head, :, i], x.v[head])
                     weights = self.softmax(index, scores[:, held], head)
                     x.out[head, :, i] = weights @ values[held]
+                    self.later_weights.append((index, head, list(held), weights))
                     received[held] += weights.mean(0)
                     if cuts and (i + 1) % cuts.every == 0:
                         score = received / (i + 1 - torch.arange(len(ids))) if cuts.normalize else received

@@ -13,11 +13,11 @@ from engine.errors import InputError
 from engine.methods.plugins import explain
 from engine.methods.positions.attention_input import AttentionInput
 from engine.model.config import AttentionSpec
-from engine.model.inputs import AttentionMetadata, CustomCall, LayerCache, LayerMemory, LayerMetadata
+from engine.model.inputs import AttentionMetadata, CustomCall, LayerCache, LayerMemory, LayerMetadata, Probe
 from engine.model.layers.by_kv_head import attend_kept, attend_selected, store_selected
 from engine.model.layers.norm import JointNorm, normed
 from engine.model.layers.sinks import WatchedSoftmax, share_of_keys
-from engine_kernels.contract import Linear, Norm, Rotation
+from engine_kernels.contract import AttentionCall, Linear, Norm, Rotation
 from engine_kernels.reference import Backend
 
 _CUSTOM_QUERIES = 128  # in one call of a method's attention function, which may well build queries x keys
@@ -124,11 +124,13 @@ def attend(
             add(ops.attend_blocks(queries, pages, cache.values, band.bounds, band.blocks, scale))
         elif not metadata.only_selected:
             add(ops.attend(queries, pages, cache.values, band.bounds, scale))
+        for probe in metadata.probes:
+            probe.see_pages(AttentionCall(queries, pages, cache.values, band.bounds, band.blocks))
         if kept:
-            add(attend_kept(ops, queries, kept, scale))
+            add(attend_kept(ops, queries, kept, scale, metadata.probes))
         by_band += [(band.key_copy, queries)] if new_entries else []  # else they are freed at once
     for selected in metadata.selected_calls:
-        add(attend_selected(ops, by_band, selected, scale))
+        add(attend_selected(ops, by_band, selected, scale, metadata.probes))
     out, lse = merged or (torch.empty_like(q), q)
     if new_entries:
         keys, v = new_entries
@@ -141,7 +143,8 @@ def attend(
     for call in metadata.custom_calls:
         rows = slice(call.first_row, call.first_row + len(call.bounds.lo))
         queries = rotated_queries(ops, q[rows], call.rotation, norm, None if gain is None else gain[rows])
-        out[rows] = _call_custom(ops, queries, call, cache, scale, sinks)
+        own_probe = next((each for each in metadata.probes if each.first_row == call.first_row), None)
+        out[rows] = _call_custom(ops, queries, call, cache, scale, sinks, own_probe)
     if metadata.observed and metadata.observed.lse is not None:
         metadata.observed.lse.copy_(lse)
     return out
@@ -155,7 +158,13 @@ def rotated_queries(
 
 
 def _call_custom(
-    ops: Backend, q: Tensor, call: CustomCall, cache: LayerCache, scale: float, sinks: Tensor | None
+    ops: Backend,
+    q: Tensor,
+    call: CustomCall,
+    cache: LayerCache,
+    scale: float,
+    sinks: Tensor | None,
+    probe: Probe | None,
 ) -> Tensor:
     """Hands a method's function dense tensors. Its request keeps every page, so key j is token j."""
     bounds, (tokens, heads, head_dim) = call.bounds, q.shape
@@ -181,7 +190,7 @@ def _call_custom(
         softmax = WatchedSoftmax(sinks)
         given = AttentionInput(queries, k, v, i, j, scale, bounds.softcap, bias, softmax=softmax)
         try:
-            out = call.function(given)
+            out = probe.call_custom(call.function, given) if probe else call.function(given)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:

@@ -6,14 +6,18 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from engine.model.inputs import BlockChoice, KeptCall, LayerCache, SelectedCall
-from engine_kernels.contract import PAGE, BlockList, Rotation
+from engine.model.inputs import BlockChoice, KeptCall, LayerCache, Probe, SelectedCall
+from engine_kernels.contract import PAGE, AttentionCall, BlockList, Rotation
 from engine_kernels.reference import Backend
 
 
-def attend_kept(ops: Backend, q: Tensor, call: KeptCall, scale: float) -> tuple[Tensor, Tensor]:
-    found = ops.attend(_by_kv_head(q, call.kv_heads), call.keys, call.values, call.bounds, scale)
-    return _by_token(*found, call.kv_heads)
+def attend_kept(
+    ops: Backend, q: Tensor, call: KeptCall, scale: float, probes: Sequence[Probe]
+) -> tuple[Tensor, Tensor]:
+    q = _by_kv_head(q, call.kv_heads)
+    for probe in probes:
+        probe.see_kept(AttentionCall(q, call.keys, call.values, call.bounds))
+    return _by_token(*ops.attend(q, call.keys, call.values, call.bounds, scale), call.kv_heads)
 
 
 def store_selected(ops: Backend, keys: Sequence[Tensor], v: Tensor, call: SelectedCall) -> None:
@@ -23,7 +27,11 @@ def store_selected(ops: Backend, keys: Sequence[Tensor], v: Tensor, call: Select
 
 
 def attend_selected(
-    ops: Backend, queries: Sequence[tuple[int, Tensor]], call: SelectedCall, scale: float
+    ops: Backend,
+    queries: Sequence[tuple[int, Tensor]],
+    call: SelectedCall,
+    scale: float,
+    probes: Sequence[Probe],
 ) -> tuple[Tensor, Tensor]:
     """`queries` are by band, each with the key copy that it reads."""
     cache, heads = call.cache, call.kv_heads
@@ -32,6 +40,8 @@ def attend_selected(
     parts = []
     for band, bounds in call.parts:
         pages, q = by_band[band]
+        for probe in probes:
+            probe.see_selected(AttentionCall(q, pages, cache.values, bounds, chosen))
         if chosen:
             parts.append(ops.attend_blocks(q, pages, cache.values, bounds, chosen, scale))
         else:

@@ -22,6 +22,7 @@ from engine.model.config import AttentionSpec
 from engine.model.inputs import Stopwatch
 from engine.model.layers.sinks import share_of_keys
 from engine.runtime.compression.entries import NO_TOKEN, BandQueries, Entries, attention_scores, band_queries
+from engine.runtime.inspection.probe import AttentionProbe
 from engine_kernels.reference import Backend
 
 _TOKENS_AT_ONCE = 128
@@ -55,7 +56,12 @@ class LiveEntries:
         self._round_values(0, columns - codec.residual)
 
     def attend(
-        self, values: PlanValues, queries: Sequence[Tensor], keys: Sequence[Tensor], v: Tensor
+        self,
+        values: PlanValues,
+        queries: Sequence[Tensor],
+        keys: Sequence[Tensor],
+        v: Tensor,
+        probe: AttentionProbe | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Takes in the tokens of `values`, and returns their output and log-sum-exp over these entries."""
         bands, column = band_queries(values, queries, self.backend), self.entries.keys.shape[1]
@@ -64,7 +70,7 @@ class LiveEntries:
         while token < values.end:
             end = min(values.end, *(token + each - token % each for each in self._periods))
             rows = [band.rows(token - values.start, end - values.start) for band in bands]
-            parts.append(self._attend_run(rows, token, column))
+            parts.append(self._attend_run(rows, token, column, probe))
             column, token = column + end - token, end
         self._pack()
         out, lse = (torch.cat(each) for each in zip(*parts, strict=True))
@@ -92,7 +98,9 @@ class LiveEntries:
         new = Entries(torch.stack(list(keys), 2).transpose(0, 1), v.transpose(0, 1), *alike)
         self.entries = Entries(*(torch.cat(pair, 1) for pair in zip(self.entries, new, strict=True)))
 
-    def _attend_run(self, bands: Sequence[BandQueries], token: int, column: int) -> tuple[Tensor, Tensor]:
+    def _attend_run(
+        self, bands: Sequence[BandQueries], token: int, column: int, probe: AttentionProbe | None
+    ) -> tuple[Tensor, Tensor]:
         """For a run of tokens between two changes. The first is `token`, and its entry is in `column`."""
         count, codec = len(bands[0].q), self.compression.codec
         end = column + count
@@ -107,6 +115,8 @@ class LiveEntries:
                     DecodeInput(token, column, bands[0].q, seen.keys[:, :, 0], seen.tokens, scores)
                 )
             scores.masked_fill_(~reads, -math.inf)
+        if probe:
+            probe.see_live(token, scores, seen.tokens)
         weights, lse = scores.softmax(-1), scores.logsumexp(-1)
         out = (weights.flatten(1, 2) @ seen.values.float()).unflatten(1, (-1, count))
         if codec and (residual := codec.residual):

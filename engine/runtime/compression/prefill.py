@@ -25,6 +25,7 @@ from engine.runtime.compression.kept import KeptContext, KeptPool
 from engine.runtime.compression.observed import ObservedLayer
 from engine.runtime.compression.recurrent import RecurrentPrefill
 from engine.runtime.compression.replay import largest_weights
+from engine.runtime.inspection.probe import AttentionProbe, ChunkPlace
 from engine.runtime.metadata import Span, attention_metadata
 from engine.runtime.planner import Planner
 from engine.runtime.selection.sparse_prefill import SparsePrefill
@@ -61,6 +62,7 @@ class ContextPrefill:
         self._metadata: dict[tuple[range, int], AttentionMetadata] = {}
         self._metadata_is_for: object = None
         self._pairs = self._causal_pairs = self._selection_seconds = 0.0  # of the sparse layers
+        self._attention_at = step.attention_at
         self.finished: dict[int, KeptContext] = {}
 
     def run_layer(self, index: int) -> StepOutput:
@@ -102,7 +104,10 @@ class ContextPrefill:
             values = evaluate(plan, 0, self._end, self._plan.key.context(decoder.config, index))
             self._span, self._metadata = Span(plan, values, self._block_table), {}
             self._metadata_is_for = id(plan), spec
-        x, hidden = self._prefill_layer(index)
+        probes: list[AttentionProbe] = []
+        x, hidden = self._prefill_layer(index, probes)
+        if rows := [row for probe in probes for row in probe.rows()]:
+            output.attention.update(dict.fromkeys(self._compressors, rows))
         self._charge(self._compressors.values(), started)
         for piece_size in self._replays:  # they must pass through the layers that are left alone too
             x.replay_attention(piece_size)
@@ -119,8 +124,8 @@ class ContextPrefill:
             compressor.seconds += own.seconds_saved + time.perf_counter() - started
         return hidden
 
-    def _prefill_layer(self, index: int) -> tuple[ObservedLayer, Tensor]:
-        """Returns the layer as the methods read it, and the last token's state after it."""
+    def _prefill_layer(self, index: int, probes: list[AttentionProbe]) -> tuple[ObservedLayer, Tensor]:
+        """Returns the layer as the methods read it, and the last token's state after it. Fills `probes`."""
         decoder, tokens, cache = self._decoder, self._tokens, self._caches[index]
         compression, observed = self._plan.compression, self._observed(index, len(tokens))
         rule = compression and compression.prefill_rule(index, decoder.config.long_range_layers)
@@ -128,10 +133,12 @@ class ContextPrefill:
             observed = replace(observed, lse=None)  # eviction rules are given dense attention's weights
         x = ObservedLayer(decoder, index, tokens, self._span, cache, observed.q, observed.lse, self._replay)
         if not rule:
-            return x, self._run(index, self._residual, 0, observed)
+            return x, self._run(index, self._residual, 0, observed, probes=probes)
         self._run(index, self._residual, 0, observed, attends=False)
         sparse = SparsePrefill(rule, x.for_method())
-        hidden = self._run(index, self._residual, 0, replace(observed, is_stored=True), sparse=sparse)
+        hidden = self._run(
+            index, self._residual, 0, replace(observed, is_stored=True), sparse=sparse, probes=probes
+        )
         self._pairs += sparse.pairs
         self._causal_pairs += sparse.causal_pairs
         self._selection_seconds += sparse.seconds
@@ -158,10 +165,12 @@ class ContextPrefill:
         observed: Observed,
         attends: bool = True,
         sparse: SparsePrefill | None = None,
+        probes: list[AttentionProbe] | None = None,
     ) -> Tensor:
         """Takes the tokens from `first` on through a layer, and changes their residual stream in place.
 
         Returns the last one's state after the layer. Unless `attends`, it only stores their keys and values.
+        With `probes`, it adds one to that list for each chunk that has a token whose attention is measured.
         """
         decoder, layer, count = self._decoder, self._decoder.layers[index], len(residual)
         is_last = index == len(decoder.layers) - 1
@@ -170,9 +179,16 @@ class ContextPrefill:
         # The metadata is kept. Made between the chunks' activations, it would fragment a CPU's heap.
         for start in range(0, count, size):
             tokens = range(first + start, first + min(start + size, count))
+            is_measured = probes is not None and any(token in tokens for token in self._attention_at)
             # Of the last layer's outputs, only the last token's is needed.
-            num_queries = attends * (tokens.stop == first + count if is_last else len(tokens))
-            chunks.append((tokens, num_queries, self._chunk_metadata(index, tokens, num_queries)))
+            prunes = is_last and not is_measured
+            num_queries = attends * (tokens.stop == first + count if prunes else len(tokens))
+            metadata = self._chunk_metadata(index, tokens, num_queries)
+            if is_measured and probes is not None:
+                place = ChunkPlace(tokens, self._block_table)
+                probes.append(AttentionProbe(decoder, index, self._attention_at, place))
+                metadata = replace(metadata, probes=probes[-1:])
+            chunks.append((tokens, num_queries, metadata))
         for tokens, num_queries, metadata in chunks:
             rows = slice(tokens.start - first, tokens.stop - first)
             lse = None if observed.lse is None else observed.lse[rows]
@@ -182,7 +198,7 @@ class ContextPrefill:
             state, update = decoder.run_layer(layer, residual[rows], None, metadata, self._caches[index])
             if update is not None and not is_last:
                 state += update
-        return decoder.finish(state, update) if is_last else state[-1:]
+        return decoder.finish(state, update)[-1:] if is_last else state[-1:]
 
     def _chunk_metadata(self, index: int, tokens: range, num_queries: int) -> AttentionMetadata:
         if metadata := self._metadata.get((tokens, num_queries)):

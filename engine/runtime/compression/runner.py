@@ -31,6 +31,7 @@ from engine.runtime.compression.live import LiveEntries
 from engine.runtime.compression.prefill import ContextPrefill
 from engine.runtime.compression.recurrent import RecurrentPrefill
 from engine.runtime.graphs import GraphedForward, Recorder, padded_size
+from engine.runtime.inspection.step import StepProbes
 from engine.runtime.metadata import BandKey, Span, attention_metadata
 from engine.runtime.model_runner import ModelRunner
 from engine.runtime.planner import Planner
@@ -99,7 +100,7 @@ class CompressingRunner(ModelRunner):
         for layer, tables in self._tables.pop(id).items():
             self._pools[self._groups[layer]].release(tables.own)
 
-    def _hidden_states(self, batch: Batch) -> Tensor:
+    def _hidden_states(self, batch: Batch, probes: StepProbes) -> Tensor:
         for id in self._live.keys() - batch.running:
             self._forget(id)
         first_rows = accumulate(batch.sizes, initial=0)
@@ -111,18 +112,17 @@ class CompressingRunner(ModelRunner):
         for _, chunk in starting:
             self._start(chunk)
         if self._graphed and batch.is_decode and not any(self._live[id] for id in batch.columns.ids):
-            hidden = self._graphed_step(batch, self._graphed)
+            hidden = self._graphed_step(batch, probes, self._graphed)
         else:
-            hidden = self._forward(
-                ModelInput(self._tokens(batch), self._layers_metadata(batch, batch.chunks))
-            )
+            metadata = self._layers_metadata(batch, batch.chunks, probes)
+            hidden = self._forward(ModelInput(self._tokens(batch), metadata))
         for row, chunk in starting:
             # The context's last token is fed again only to take this row. Its true state saw the whole cache.
             hidden[row] = self._contexts[chunk.context_id].last_hidden[0]
         is_all = batch.sizes == batch.columns.num_logits
         return hidden if is_all else hidden[self._rows_with_logits(batch)]
 
-    def _graphed_step(self, batch: Batch, forward: GraphedForward) -> Tensor:
+    def _graphed_step(self, batch: Batch, probes: StepProbes, forward: GraphedForward) -> Tensor:
         """Each token becomes a chunk, and the last is repeated as padding, so that shapes seldom change."""
         chunks = [
             chunk._replace(start=chunk.start + offset, tokens=[token])
@@ -130,11 +130,11 @@ class CompressingRunner(ModelRunner):
             for offset, token in enumerate(chunk.tokens)
         ]
         padding = padded_size(len(chunks)) - len(chunks)
-        metadata = self._layers_metadata(batch, chunks + chunks[-1:] * padding, padding)
+        metadata = self._layers_metadata(batch, chunks + chunks[-1:] * padding, probes, padding)
         return forward(ModelInput(self._tokens(batch, padding), metadata))[: len(chunks)]
 
     def _layers_metadata(
-        self, batch: Batch, chunks: Sequence[Chunk], padding: int | None = None
+        self, batch: Batch, chunks: Sequence[Chunk], probes: StepProbes, padding: int | None = None
     ) -> list[LayerMetadata]:
         """`chunks` are the batch's, as attention takes them. A graph's last `padding` store nothing."""
         decoder, num_runs, padding = self._decoder, 0 if padding is None else len(chunks), padding or 0
@@ -166,7 +166,8 @@ class CompressingRunner(ModelRunner):
             spans, bands, metadata, calls = built[source]
             selected = calls.of_layer(self._pools[group], [*tables[layer][:real], *[None] * padding])
             kept = self._kept(chunks, spans, bands, layer)
-            live = self._live_calls(chunks, spans, bands, layer)
+            metadata = probes.added_to(metadata, layer, self._contexts)
+            live = self._live_calls(chunks, spans, bands, layer, probes)
             found.append(replace(metadata, kept_calls=kept, selected_calls=selected, live_calls=live))
         return found
 
@@ -200,7 +201,12 @@ class CompressingRunner(ModelRunner):
         return calls
 
     def _live_calls(
-        self, chunks: Sequence[Chunk], spans: Sequence[Span], bands: Sequence[BandKey], layer: int
+        self,
+        chunks: Sequence[Chunk],
+        spans: Sequence[Span],
+        bands: Sequence[BandKey],
+        layer: int,
+        probes: StepProbes,
     ) -> list[LiveCall]:
         calls = []
         for chunk, span, end_row in zip(chunks, spans, accumulate(span.size for span in spans), strict=True):
@@ -211,5 +217,6 @@ class CompressingRunner(ModelRunner):
             if live and tokens:
                 values = span.last(tokens).values
                 places = [bands.index(BandKey(*band)) for band in values.bands]
-                calls.append(LiveCall(slice(end_row - tokens, end_row), places, partial(live.attend, values)))
+                attend = partial(live.attend, values, probe=probes.of(chunk.id, layer))
+                calls.append(LiveCall(slice(end_row - tokens, end_row), places, attend))
         return calls

@@ -74,7 +74,7 @@ def _by_context(jobs: Sequence[Job]) -> Iterator[tuple[int, int, Job]]:
     for job in jobs:
         boundary = job.plan.key.boundary
         key = hashlib.sha256(job.prompt[:boundary]).digest(), last_values(job.plan.layers, boundary)
-        prefills = by_tokens.setdefault(key, [])
+        prefills = by_tokens.setdefault((key, job.attention_at), [])
         same = next((each for each in prefills if _prefill_alike(each[0], job)), None)
         if same is None:
             prefills.append(same := [])
@@ -117,7 +117,7 @@ class WaveScheduler(Scheduler):
         rules = (job.plan.compression and job.plan.compression.eviction for job in jobs.values())
         sizes = set() if self._layer else {rule.replay_piece for rule in rules if rule and rule.replay_piece}
         replays = {size: Replay.of(tokens, size, self._vocabulary) for size in sorted(sizes)}
-        return ContextStep(chunks, (), self._layer, self._token_budget, replays)
+        return ContextStep(chunks, (), self._layer, self._token_budget, replays, first.attention_at)
 
     def valid_chunks(self, batch: Batch) -> dict[Job, Chunk]:
         if not self._prefills:
@@ -130,6 +130,8 @@ class WaveScheduler(Scheduler):
                 job.selection_seconds += output.selection_seconds.get(chunk.id, 0)
             return super().commit(chunks, output)
         prefill, failed = self._prefills[0], Finished()
+        for job, chunk in chunks.items():
+            job.keep_attention(output.attention.get(chunk.id, ()))
         for id, compressed in output.compressed.items():
             readers = prefill.pop(id)
             for job in readers:
