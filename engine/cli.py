@@ -9,6 +9,7 @@ _VERBS = {
     "eval": "run models under positional methods, and score them",
     "report": "compare runs: intervals, paired tests, tables and figures",
     "score": "score a run folder, or another program's predictions",
+    "inspect": "draw what methods do to positions, to attention and to each token's loss",
     "tune": "search for the best method and parameters at a length",
     "check": "check a checkpoint against transformers, a plug-in, or the backends",
     "build": "make long tasks out of short items",
@@ -18,6 +19,7 @@ _VERBS = {
 }
 _OF_THE_ENGINE = {
     "eval": "eval.cli",
+    "inspect": "inspect.cli",
     "tune": "tune.cli",
     "check": "check.cli",
     "export-config": "export_config",

@@ -25,6 +25,7 @@ LAYERS = [
     "engine.eval",
     "engine.check",
     "engine.tune",
+    "engine.inspect",
 ]
 
 

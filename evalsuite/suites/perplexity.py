@@ -13,7 +13,7 @@ from evalsuite.data.files import ROW_SUFFIXES, list_files, read_prose, suffix
 from evalsuite.data.limits import TEXT_BYTES, check_text
 from evalsuite.data.rows import HUB_PREFIX, read_hub_rows, read_rows
 from evalsuite.errors import SuiteError
-from evalsuite.model import Model
+from evalsuite.model import Model, Tokenizer
 from evalsuite.options import Options
 from evalsuite.results import Result, cell, group_by
 from evalsuite.samples import Record, Window, text_hash
@@ -66,7 +66,7 @@ class Perplexity(Suite):
         super().__init__(options)
         if options.stride and options.last_tokens:
             raise SuiteError("--stride and --last-tokens choose the scored tokens in two ways; use one")
-        self._documents: list[str] = []
+        self.documents: list[str] = []
 
     def expect_compression(self, method: str) -> None:
         if not self.options.last_tokens:
@@ -81,8 +81,8 @@ class Perplexity(Suite):
         documents = [text for source in self.options.data or () for text in self._read_source(source)]
         if not self.options.data:
             documents = [language_reference()]
-        self._documents = ["\n\n".join(documents)] if self.options.join else documents
-        for index, document in enumerate(self._documents):
+        self.documents = ["\n\n".join(documents)] if self.options.join else documents
+        for index, document in enumerate(self.documents):
             for piece in _pieces(document):
                 check_text([piece], f"document {index + 1} has a stretch with no space between words, which")
 
@@ -119,7 +119,7 @@ class Perplexity(Suite):
         bos = array("i", model.tokenizer.bos_ids)
         self._check_lengths(shortest, len(bos))
         encode = partial(model.tokenizer.encode, special_tokens=False)
-        documents = [_Document(text, encode) for text in self._documents]
+        documents = [_Document(text, encode) for text in self.documents]
 
         def is_filled(length: int) -> bool:
             return any(len(bos) + len(document.ids(length)) >= length for document in documents)
@@ -197,6 +197,12 @@ class Perplexity(Suite):
             loss = fsum(_loss(record) * (record.scored_tokens or 0) for record in windows) / tokens
             results.append(cell(windows, length, exp(loss), metric="perplexity", scored_tokens=tokens))
         return results
+
+
+def first_tokens(text: str, tokenizer: Tokenizer, count: int) -> list[int]:
+    """A text's first window, BOS included. It is shorter than `count` if the text is."""
+    ids = _Document(text, partial(tokenizer.encode, special_tokens=False)).ids(count)
+    return [*tokenizer.bos_ids, *ids][:count]
 
 
 def _pieces(text: str) -> Iterator[str]:

@@ -147,7 +147,7 @@ def test_eviction_and_sparse_attention(checkpoint, spec):
 
 @slow
 @pytest.mark.parametrize("backend", ["reference", "triton", pytest.param("flash", marks=needs_stand_ins)])
-@pytest.mark.parametrize("spec", [list(SPARSE)[0], list(SPARSE)[-2], list(SPARSE)[-1]])
+@pytest.mark.parametrize("spec", ["block-top-k:density=0.4", *list(SPARSE)[-2:]])
 def test_on_other_backends(checkpoint, libraries, backend, spec):
     result = measured(checkpoint(), spec, request={"context_len": BOUNDARY}, backend=backend, chunk_size=300)
     assert_statistics(result.attention, sparse_weights(checkpoint(), spec))

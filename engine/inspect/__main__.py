@@ -1,0 +1,5 @@
+import sys
+
+from engine.inspect.cli import main
+
+sys.exit(main())
