@@ -1,6 +1,7 @@
 """What a suite may know about a model. The engine runs the samples that a suite builds from this."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from evalsuite.samples import Question
@@ -22,6 +23,17 @@ class Tokenizer(Protocol):
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
 
 
+@dataclass(frozen=True)
+class KeyTokenRule:
+    """What makes a token a key token of LongPPL. The defaults are its authors'."""
+
+    evaluator: str  # a model's id or folder
+    scaling: str = "native"  # the evaluator's method
+    context: int = 4096  # the short context, in the evaluator's tokens
+    alpha: float = 2.0  # the whole context raises the token's log-probability by more than this
+    beta: float = -2.0  # and to more than this
+
+
 class Model(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
@@ -36,3 +48,6 @@ class Model(Protocol):
 
     def complete(self, questions: Sequence[Question]) -> list[str]:
         """The output for each question, with no scaling beyond the checkpoint's own."""
+
+    def key_tokens(self, windows: Sequence[Sequence[int]], rule: KeyTokenRule) -> Sequence[list[int] | None]:
+        """The indices of each window's key tokens. A preview runs no evaluator, and gives None for each."""

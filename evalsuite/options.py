@@ -113,6 +113,15 @@ class Options:
         PERPLEXITY, "NAME", "the field of each row that holds its text (default: text)"
     )
     join: bool | None = setting(PERPLEXITY, None, "join all documents into one, with blank lines")
+    longppl: str | None = setting(
+        PERPLEXITY, "ID_OR_DIR", "also give LongPPL, over the key tokens that this evaluator model finds"
+    )
+    longppl_scaling: str | None = setting(PERPLEXITY, "SPEC", "the evaluator's method (default: native)")
+    longppl_context: int | None = setting(PERPLEXITY, "N", "its short context (default: 4096)", count)
+    longppl_alpha: float | None = setting(
+        PERPLEXITY, "X", "what the long context must add to a key token's log-probability (default: 2)", float
+    )
+    longppl_beta: float | None = setting(PERPLEXITY, "X", "what that must then exceed (default: -2)", float)
     divergence_from: str | None = setting(
         PERPLEXITY, "SPEC", "the baseline of the divergence suite (default: native)"
     )

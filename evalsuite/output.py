@@ -13,6 +13,7 @@ from evalsuite.cache_costs import DENSITY_NOTE, costs_of_result, in_binary_units
 from evalsuite.results import OVERALL, Result, departures, group_by, shares
 from evalsuite.samples import Record
 from evalsuite.suites.base import Suite
+from evalsuite.suites.longppl import describe_longppl
 from evalsuite.suites.ruler.curve import RELATIVE_THRESHOLD, THRESHOLD
 from evalsuite.terminal import console
 
@@ -28,6 +29,7 @@ _SHARE_PHRASES = {
 
 _TITLES = {
     "perplexity": "perplexity (lower is better)",
+    "longppl": "LongPPL (lower is better)",
     "passkey": "passkey (% found)",
     "divergence": "mean KL (lower is better)",
 }
@@ -53,6 +55,8 @@ def print_results(
         settings = models.get(model, {})
         out.print(f"\n{model} on {suite.name}", style="bold")
         _print_model(out, model_rows, settings.get("window"), suite)
+        for sentence in describe_longppl(settings, model_rows):
+            out.print(sentence)
         if found := departures(settings, model_rows):
             out.print(f"{' '.join(found)} Not comparable with published scores.")
         if suite.scoring:
@@ -83,7 +87,7 @@ def warn_of_empty_outputs(records: Iterable[Record], whose: str) -> None:
 def _print_model(out: Console, results: Sequence[Result], window: int | None, suite: Suite) -> None:
     if all(row.length is None for row in results):
         out.print(_methods_across(results))
-    elif {row.task for row in results} <= {"perplexity", "passkey", "divergence", OVERALL}:
+    elif {row.task for row in results} <= {*_TITLES, OVERALL}:
         _print_generated_tasks(out, results, window, suite)
     else:
         out.print(_lengths_across(results, suite, lambda row: row.score, "slope"))

@@ -75,6 +75,7 @@ class Record:
     raw_output: str | None = None
     unfinished_thought: bool | None = None
     scored_tokens: int | None = None
+    key_tokens: str | None = None  # of LongPPL: a hash of which tokens those are
     loss: float | None = None
     loss_by_position: list[float] | None = None
     divergences: list[float] | None = None  # from the baseline, at each scored token but the first
@@ -156,6 +157,7 @@ class Window:
     tokens: Sequence[int]
     scored: int
     baseline: str | None = None  # the spec with which their distributions are also compared
+    key_tokens: Sequence[int] = ()  # of LongPPL: the indices of the only scored tokens that count
 
     @property
     def total_len(self) -> int:
@@ -163,6 +165,9 @@ class Window:
 
     def measured(self, log_probs: Sequence[float]) -> Record:
         first = len(self.tokens) - self.scored
+        if keys := self.key_tokens:
+            loss = -fsum(log_probs[index - first] for index in keys) / len(keys)
+            return replace(self.record, score=exp(loss), loss=loss, scored_tokens=len(keys))
         starts = range(first // LOSS_BIN * LOSS_BIN - first, self.scored, LOSS_BIN)
         bins = (log_probs[max(start, 0) : start + LOSS_BIN] for start in starts)
         loss = -fsum(log_probs) / self.scored

@@ -1,4 +1,4 @@
-"""Keeps a model's summaries in its run folder: written again, they could differ by rounding."""
+"""Keeps a model's summaries, and LongPPL's key tokens, in the run folder: made again, they could differ."""
 
 import json
 import tempfile
@@ -17,31 +17,36 @@ _AT_ONCE = 256  # bounds what a kill can lose
 
 
 def kept_summaries(
-    run: Path, asked: Mapping[str, _Asked], write: Callable[[Sequence[_Asked]], Sequence[str]]
+    run: Path,
+    asked: Mapping[str, _Asked],
+    write: Callable[[Sequence[_Asked]], Sequence[str]],
+    kind: str = "summaries",
+    at_once: int = _AT_ONCE,
 ) -> dict[str, str]:
     """The text under each key. Only those that the run folder lacks are written."""
     texts: dict[str, str] = {}
     read: set[Path] = set()
+    folder = run / kind.replace(" ", "_")
     while True:
-        for file in sorted(set(run.glob("summaries/[!.]*/texts.json")) - read):
-            texts = _read(file) | texts
+        for file in sorted(set(folder.glob("[!.]*/texts.json")) - read):
+            texts = _read(file, kind) | texts
             read.add(file)
-        keys = list(islice((key for key in asked if key not in texts), _AT_ONCE))
+        keys = list(islice((key for key in asked if key not in texts), at_once))
         if not keys:
             return texts
-        batch = run / "summaries" / text_hash(" ".join(keys))
+        batch = folder / text_hash(" ".join(keys))
         if batch / "texts.json" in read:
-            raise SuiteError(f"{batch} lacks some of its summaries; delete it to have them written again")
+            raise SuiteError(f"{batch} lacks some of its {kind}; delete it to have them written again")
         _keep_first(batch, dict(zip(keys, write([asked[key] for key in keys]), strict=True)))
 
 
-def _read(file: Path) -> dict[str, str]:
+def _read(file: Path, kind: str) -> dict[str, str]:
     try:
         texts = parse_json(read_text(file), file)
         if problem := misfit(texts, dict[str, str]):
             raise SuiteError(f"{file}: {problem}")
     except SuiteError as error:
-        raise SuiteError(f"{error}. Delete {file.parent} to have its summaries written again") from error
+        raise SuiteError(f"{error}. Delete {file.parent} to have its {kind} written again") from error
     return dict(texts)
 
 

@@ -66,8 +66,9 @@ class ModelRun:
         self._context = suite.options.context
         self.arms = {method: Arm(self._name, method, self._context) for method in self.methods}
         self.title = f"{suite.name} with context {self._context}" if self._context else suite.name
+        fingerprint = self._fingerprint_of_summaries()
         self.workload = suite.build(
-            SuiteModel(engine, self.methods, preview, folder, self._fingerprint_of_summaries(), suite.name)
+            SuiteModel(engine, self.methods, preview, folder, fingerprint, suite.name, model.spec.settings)
         )
         drafts = self.workload.drafts
         hides_question = any(chain.hides_question for chain in self.chains.values())

@@ -2,15 +2,18 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from engine import Completion, Generate, LogProbs, Score
 from engine.errors import DoesNotFit, InputError
+from engine.eval.key_tokens import key_tokens
 from engine.language_model import LanguageModel
 from engine.methods.facets import EVICTION
 from engine.methods.spec import Chain
 from engine.requests import Usage, total_time
+from evalsuite.model import KeyTokenRule
 from evalsuite.results import group_by
 from evalsuite.samples import Choice, Question, Record, Sample, Window, text_hash
 from evalsuite.store import RunFolder
@@ -23,7 +26,7 @@ _FOLLOWED_AT_ONCE = 64  # only a second answer is stored, so this bounds what a 
 class SuiteModel:
     """An engine as a suite sees it. A `preview` generates nothing, and may be for another machine.
 
-    Its summaries are kept in `folder`, under keys that hold `fingerprint`.
+    Its summaries are kept in `folder`, under keys that hold `fingerprint`. `settings` are its engine's.
     """
 
     def __init__(
@@ -34,7 +37,9 @@ class SuiteModel:
         folder: RunFolder | None = None,
         fingerprint: str = "",
         suite: str = "",
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
+        self._settings = settings or {}
         self._engine, self._methods, self._preview, self._folder = engine, methods, preview, folder
         self._fingerprint, self._suite = fingerprint, suite
         self.tokenizer, self.stop_ids = engine.tokenizer, engine.stop_ids
@@ -61,6 +66,11 @@ class SuiteModel:
         keys = [text_hash(f"{model} {keyed(question).record.key}") for question in questions]
         texts = kept_summaries(self._folder.path, dict(zip(keys, questions, strict=True)), self._outputs)
         return [texts[key] for key in keys]
+
+    def key_tokens(self, windows: Sequence[Sequence[int]], rule: KeyTokenRule) -> Sequence[list[int] | None]:
+        if self._preview:
+            return [None] * len(windows)
+        return key_tokens(windows, self.tokenizer, rule, self._settings, self._folder)
 
     def _outputs(self, questions: Sequence[Question]) -> list[str]:
         results = sorted(self._engine.run([_generate(question, "native") for question in questions]))

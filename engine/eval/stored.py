@@ -36,6 +36,11 @@ def refuse_if_unlike(stored: Record, sample: Sample, chain: Chain | None) -> Non
         raise InputError(
             f"{held} with another prompt or answer, so the data or a template has changed. {_ANOTHER_FOLDER}"
         )
+    if sample.record.key_tokens not in (None, stored.key_tokens):
+        raise InputError(
+            f"{held} over other key tokens than the evaluator has now found, so methods would not compare. "
+            f"{_ANOTHER_FOLDER}"
+        )
     if chain and not stored.error and stored.boundary != (boundary := boundary_under(chain, sample)):
         raise InputError(
             f"{held} under {stored.scaling} with its boundary at token {stored.boundary}, and it is now "

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from engine.model.hub import fetch, read_json
 # Some templates print today's date, which would change scores from one day to the next.
 _TEMPLATE_DATE = datetime(2024, 7, 26)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_LONGEST_RUN = 16  # tokens that each end inside a character. Past that, the text itself holds U+FFFD
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -152,6 +153,39 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         text: str = self._tokenizer.decode(list(ids), skip_special_tokens=not special_tokens)
         return text
+
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """As `encode`, with each token's first character and the one after its last. BOS has none."""
+        self._require_spans()
+        found = self._tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+        spans = [(0, 0)] * len(self.bos_ids)
+        for start, end in found["offset_mapping"]:
+            # Some tokenizers leave a token's leading space out of its span.
+            spans.append((min(start, spans[-1][1] if spans else 0), end))
+        return self.bos_ids + found["input_ids"], spans
+
+    def decode_with_spans(self, ids: Sequence[int]) -> tuple[str, list[tuple[int, int]]]:
+        """The text, and each token's span in it. Tokens that share a character all have that in theirs."""
+        self._require_spans()
+        decode = partial(self._tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+        pieces, spans = [], list[tuple[int, int]]()
+        before = start = length = 0
+        for end in range(1, len(ids) + 1):
+            # After the tokens before them, since a decoder may strip a text's first space.
+            piece = decode(list(ids[before:end]))[len(decode(list(ids[before:start]))) :]
+            if piece.endswith("\ufffd") and end - start < _LONGEST_RUN and end < len(ids):
+                continue  # the character goes on in the next token
+            pieces.append(piece)
+            first, length = length, length + len(piece)
+            spans += [(first, length), *[(max(length - 1, first), length)] * (end - start - 1)]
+            before, start = start, end
+        return "".join(pieces), spans
+
+    def _require_spans(self) -> None:
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise InputError(
+                f"the tokenizer in {self.folder} cannot tell which characters a token stands for"
+            )
 
     def is_special(self, id: int) -> bool:
         token = self._tokenizer.added_tokens_decoder.get(id)

@@ -65,10 +65,10 @@ def _rows(study: Study, task: str, threshold: Threshold) -> Iterator[list[Cell]]
             if not shortest > 0:
                 yield [*names, "", "unknown", "", "the baseline has no score above 0 at the shortest length"]
                 continue
-            level = shortest * (100 / level if task == "perplexity" else level / 100)
+            level = shortest * (100 / level if task in ("perplexity", "longppl") else level / 100)
         named = {study.suite.length_name(length): score for length, score in curve.items()}
         # As in RULER, a fixed score must be exceeded.
-        fails = lt if task in ("perplexity", "divergence") else gt if threshold.relative else ge
+        fails = lt if task in ("perplexity", "longppl", "divergence") else gt if threshold.relative else ge
         yield [*names, Number(level, ".2f"), *_judge(named, partial(fails, level))]
 
 

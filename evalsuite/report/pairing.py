@@ -108,7 +108,7 @@ def _is_named(entry: Entry, name: str | None) -> bool:
 
 
 def _is_window(source: Source) -> bool:
-    return source[0] in ("perplexity", "divergence")
+    return source[0] in ("perplexity", "longppl", "divergence")
 
 
 def _refuse(pair: Pair, cause: str) -> SuiteError:
@@ -200,6 +200,8 @@ def _check_samples(pair: Pair) -> None:
     fields = {"answers": "answers"}
     if one.arm.context == other.arm.context and not (one.imported or other.imported):
         fields["document"] = "text"
+        if pair.same_tokenizer:
+            fields["key_tokens"] = "key tokens"
         if pair.same_model:
             fields["key"] = "prompt or decoding"
         elif pair.same_tokenizer and not (

@@ -4,6 +4,7 @@ from evalsuite.report.published import why_not_published
 from evalsuite.report.study import Study
 from evalsuite.results import departures, describe_missing
 from evalsuite.samples import SKIPPED
+from evalsuite.suites.longppl import describe_longppl
 
 
 def remarks(study: Study) -> list[str]:
@@ -19,6 +20,7 @@ def remarks(study: Study) -> list[str]:
     for entry in study.entries:
         if stand_ins := departures(entry.settings, [score.result for score in study.scores[entry].values()]):
             found.append(f"{' '.join(stand_ins)} Not comparable with published scores.")
+        found += describe_longppl(entry.settings, [score.result for score in study.scores[entry].values()])
         if missing := describe_missing(list(entry.records.values())):
             found.append(f"{entry.label}: {missing}")
         if failed := [r.error for r in entry.records.values() if r.error and r.has_run]:

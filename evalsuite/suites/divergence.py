@@ -11,7 +11,7 @@ from evalsuite.options import Options
 from evalsuite.results import Result, cell, group_by, mean_score
 from evalsuite.samples import Record
 from evalsuite.suites.base import Suite
-from evalsuite.suites.perplexity import Perplexity
+from evalsuite.suites.perplexity import WINDOW_OPTIONS, Perplexity
 from evalsuite.workload import Workload
 
 LAST_TOKENS = 256  # by default, unless that is more than half of the shortest window
@@ -20,7 +20,7 @@ LAST_TOKENS = 256  # by default, unless that is more than half of the shortest w
 class Divergence(Suite):
     name = "divergence"
     known_tasks = ("divergence",)
-    accepts = Perplexity.accepts - {"stride"} | {"divergence_from"}
+    accepts = WINDOW_OPTIONS | {"divergence_from"}
     adds_baseline = True
 
     def __init__(self, options: Options) -> None:

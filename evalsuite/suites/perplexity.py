@@ -4,7 +4,7 @@ import logging
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from math import exp, fsum
@@ -17,11 +17,14 @@ from evalsuite.model import Model, Tokenizer
 from evalsuite.options import Options
 from evalsuite.results import Result, cell, group_by
 from evalsuite.samples import Record, Window, text_hash
+from evalsuite.suites import longppl
 from evalsuite.suites.base import Suite, lengths_around
 from evalsuite.word_cache import after_a_word
 from evalsuite.workload import Draft, Drafts, Workload
 
 log = logging.getLogger(__name__)
+
+WINDOW_OPTIONS = frozenset({"data", "data_revision", "lengths", "last_tokens", "text_field", "join"})
 
 _PIECE = 1 << 20  # characters
 _CHARACTERS_PER_TOKEN = 5  # a first guess, which errs high
@@ -59,13 +62,16 @@ class _Document:
 
 class Perplexity(Suite):
     name = "perplexity"
-    known_tasks = ("perplexity",)
-    accepts = frozenset({"data", "data_revision", "lengths", "stride", "last_tokens", "text_field", "join"})
+    known_tasks = ("perplexity", longppl.TASK)
+    accepts = WINDOW_OPTIONS | {"stride"} | longppl.OPTIONS
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         if options.stride and options.last_tokens:
             raise SuiteError("--stride and --last-tokens choose the scored tokens in two ways; use one")
+        if not (options.tasks or options.longppl):
+            self.tasks = [self.name]
+        self._key_token_rule = longppl.rule_of(options, self.tasks)
         self.documents: list[str] = []
 
     def expect_compression(self, method: str) -> None:
@@ -109,7 +115,17 @@ class Perplexity(Suite):
 
     def build(self, model: Model) -> Workload:
         lengths = self.lengths or lengths_around(model.window)
-        return self.windows(model, dict.fromkeys(lengths, self.options.limit))
+        whole = self.windows(model, dict.fromkeys(lengths, self.options.limit))
+        if not (rule := self._key_token_rule):
+            return whole
+        drafts = [*whole.drafts] if self.name in self.tasks else []
+        drafts += longppl.key_token_drafts(whole.drafts.listed, model, rule)
+        if not drafts:
+            raise SuiteError(
+                f"LongPPL is undefined: {rule.evaluator} finds no key token in any window. Use more or "
+                "longer windows, or a stronger evaluator"
+            )
+        return replace(whole, drafts=Drafts(drafts), protocol=whole.protocol | {longppl.TASK: asdict(rule)})
 
     def windows(
         self, model: Model, limits: dict[int, int | None], task: str = name, baseline: str | None = None
@@ -191,7 +207,8 @@ class Perplexity(Suite):
 
     def summarize(self, records: Sequence[Record]) -> list[Result]:
         results = []
-        for length, windows in sorted(group_by(records, lambda record: int(record.length or 0)).items()):
+        cells = group_by(records, lambda record: (record.task == longppl.TASK, int(record.length or 0)))
+        for (_, length), windows in sorted(cells.items()):
             # Each token counts once, though a sliding run's first window scores more than the others.
             tokens = sum(record.scored_tokens or 0 for record in windows)
             loss = fsum(_loss(record) * (record.scored_tokens or 0) for record in windows) / tokens

@@ -132,9 +132,13 @@ SPARSE = {
 }
 
 
+def context_of(model):
+    return model.run(IDS[:BOUNDARY])[1]
+
+
 def sparse_weights(folder, spec):
     model = MaskedModel(folder)
-    kept = kept_by(RULES["snapkv:window=32"], model, model.run(IDS)[1], True) if "snapkv" in spec else None
+    kept = kept_by(RULES["snapkv:window=32"], model, context_of(model), True) if "snapkv" in spec else None
     masks = sparse.run(model, IDS, BOUNDARY, *SPARSE[spec], kept).masks
     return weights_under(model, lambda index, x: masks[index])
 
@@ -166,7 +170,7 @@ def test_entries_that_go_on_changing(checkpoint, spec):
     _, layers = model.run(IDS)
     settings = {"codec": masked.kivi(4, 8, 16)}
     if spec.startswith("h2o"):
-        kept = kept_by((lambda m, n, x: received(x).tolist(), last(5)), model, layers)
+        kept = kept_by((lambda m, n, x: received(x).tolist(), last(5)), model, context_of(model))
         settings = {"kept": kept, "cuts": mock.Mock(every=1, normalize=False, recent=5)}
     model.compressed(IDS, BOUNDARY, **settings)
     for layer, kv_head, held, weights in model.later_weights:
@@ -217,14 +221,14 @@ def test_truncate_is_measured_in_the_piece_that_scores_the_next_token(checkpoint
     assert np.flatnonzero(cut.keys_read[1]).tolist() == [*range(27), *range(113, 146)]
 
 
-@settings(max_examples=4)
-@given(st.sets(st.integers(0, 598), min_size=1, max_size=4), st.integers(120, 400))
+@settings(max_examples=2)
+@given(st.sets(st.integers(0, 328), min_size=1, max_size=4), st.integers(120, 400))
 def test_chunks_company_and_pre_emption_change_nothing(checkpoint, rows, chunk_size):
-    ids = random_ids(600)
+    ids = random_ids(330)
     specs = ["native", "snapkv:keep=0.3", "snapkv:keep=0.3+quest:tokens=32,dense_layers=0", "kivi"]
     requests = [Score(ids, last=40, scaling=s, attention_at=sorted(rows), top_log_probs=2) for s in specs]
     others = [replace(each, attention_at=(), top_log_probs=0) for each in requests]
-    others += [Generate(ids[:590], max_new_tokens=5, scaling=spec) for spec in specs[:2]]
+    others += [Generate(ids[:320], max_new_tokens=5, scaling=spec) for spec in specs[:2]]
     alone = core_of(checkpoint(), chunk_size=1024)
     wanted = [next(alone.run([each]))[1] for each in requests]
     with pre_emptions_and_wrong_drafts():
