@@ -75,7 +75,7 @@ def _by_layer(findings: Findings) -> Picture:
 
 
 def _keys_read(findings: Findings) -> Picture:
-    sheet, seen = Sheet(findings.specs, len(findings.specs), drawn=()), findings.rows[-1] + 1
+    sheet, seen = Sheet(findings.specs, len(findings.specs), drawn=()), int(findings.rows[-1]) + 1
     width = -(-seen // _KEY_COLUMNS)
     edges = np.r_[0:seen:width, seen]
     for axes, (spec, stats) in zip(sheet.panels, findings.attention.items(), strict=True):

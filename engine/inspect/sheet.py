@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.ticker import FixedLocator, NullLocator
@@ -41,7 +42,8 @@ class Sheet:
     def curve(self, axes: Axes, spec: str, x: Any, y: Any) -> None:
         """Each method has its few markers at other places, so that one shows where curves coincide."""
         offset = 0.25 * (list(self._methods).index(spec) + 0.5) / len(self._methods)
-        axes.plot(x, y, **self.style(spec, markevery=(offset, 0.25) if len(x) > 8 else 1))
+        has_many = np.isfinite(y).sum() > 8
+        axes.plot(x, y, **self.style(spec, markevery=(offset, 0.25) if has_many else 1))
 
     def label(self, axes: Axes, x: str, y: str, title: str = "") -> None:
         """Only a row's first panel keeps `y`, so panels of different things name them in `title`."""

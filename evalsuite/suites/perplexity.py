@@ -13,7 +13,7 @@ from evalsuite.data.files import ROW_SUFFIXES, list_files, read_prose, suffix
 from evalsuite.data.limits import TEXT_BYTES, check_text
 from evalsuite.data.rows import HUB_PREFIX, read_hub_rows, read_rows
 from evalsuite.errors import SuiteError
-from evalsuite.model import Model, Tokenizer
+from evalsuite.model import KeyTokenRule, Model, Tokenizer
 from evalsuite.options import Options
 from evalsuite.results import Result, cell, group_by
 from evalsuite.samples import Record, Window, text_hash
@@ -71,7 +71,7 @@ class Perplexity(Suite):
             raise SuiteError("--stride and --last-tokens choose the scored tokens in two ways; use one")
         if not (options.tasks or options.longppl):
             self.tasks = [self.name]
-        self._key_token_rule = longppl.rule_of(options, self.tasks)
+        self._key_token_rule: KeyTokenRule | None = None
         self.documents: list[str] = []
 
     def expect_compression(self, method: str) -> None:
@@ -84,6 +84,8 @@ class Perplexity(Suite):
             )
 
     def read(self) -> None:
+        # Only now: scoring a folder's samples again needs no evaluator.
+        self._key_token_rule = longppl.rule_of(self.options, self.tasks)
         documents = [text for source in self.options.data or () for text in self._read_source(source)]
         if not self.options.data:
             documents = [language_reference()]

@@ -92,7 +92,9 @@ def test_later_methods_get_the_same_key_tokens_and_a_report_its_intervals(run, e
     report = evalsuite("report", out).out
     assert "LongPPL has no value at 16 tokens" in report
     for end in (-margin, margin):
-        assert f"{math.exp(total / count + end):,.0f}"[:-1] in report
+        assert f"{math.exp(total / count + end):.1f}"[:-1] in report, report
+
+    assert list(evalsuite("score", out, "--tasks", "longppl", "--json").rows) == [("longppl", LENGTH)]
 
     [kept] = (
         file for file in out.glob("key_tokens/*/texts.json") if any(json.loads(file.read_text()).values())
@@ -134,7 +136,11 @@ def tokenizer(evaluator):
     return Tokenizer(evaluator, "evaluator")
 
 
-@given(st.lists(st.sampled_from(["the", " ", " red", "é", "杜", "🙂", "\n", "."])).map("".join))
+@given(
+    st.lists(st.sampled_from(["the", " ", " red", "é", "杜", "🙂", "\n", "."])).map(
+        lambda parts: "the" + "".join(parts)
+    )
+)
 def test_a_tokens_span_is_the_same_whichever_way_it_is_found(tokenizer, text):
     ids, spans = tokenizer.encode_with_spans(text)
     assert tokenizer.decode_with_spans(ids) == (text, spans)

@@ -29,7 +29,7 @@ SINK_KEYS = 4  # as in StreamingLLM
 # The columns of a row's mass. A key at the distance d is in FIRST_BIN + d.bit_length(), unless it is a sink.
 LEARNED_SINK, SINKS, FIRST_BIN = range(3)
 COLUMNS = FIRST_BIN + MAX_LENGTH.bit_length()
-_KEYS_AT_ONCE = 8192
+_KEYS_AT_ONCE = 4096
 _ALL_HEADS = slice(None)
 
 
