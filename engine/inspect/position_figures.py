@@ -39,6 +39,13 @@ def _spread(sheet: Sheet, axes: Axes, x: Any, by_spec: Mapping[str, Floats]) -> 
             axes.fill_between(x, low, high, color=sheet.style(spec)["color"], alpha=0.15, linewidth=0)
 
 
+def _logarithmic(axes: Axes) -> None:
+    """With plain numbers, since the figures' style sets no mathematics."""
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:,.10g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+
+
 def _wavelengths(findings: Findings) -> Picture:
     by_spec = {spec: each.wavelengths for spec, each in findings.positions.items()}
     baseline = by_spec[findings.specs[0]]
@@ -46,7 +53,7 @@ def _wavelengths(findings: Findings) -> Picture:
     pairs, first = np.arange(baseline.shape[-1]), sheet.panels[0]
     _spread(sheet, first, pairs, by_spec)
     sheet.label(first, "Rotary pair", "", "Wavelength (tokens)")
-    first.set_yscale("log")
+    _logarithmic(first)
     first.axhline(findings.window, color="0.4", linestyle=":", linewidth=1.2)
     place = {"xycoords": first.get_yaxis_transform(), "textcoords": "offset points", "xytext": (2, 2)}
     first.annotate("trained window", (0, findings.window), color="0.4", size=7, **place)
@@ -55,7 +62,7 @@ def _wavelengths(findings: Findings) -> Picture:
         _spread(sheet, axes, pairs, {spec: values / turning for spec, values in by_spec.items()})
         sheet.label(axes, "Rotary pair", "", "As a multiple of the baseline's")
         if axes.dataLim.ymax > 32:
-            axes.set_yscale("log")
+            _logarithmic(axes)
     for axes in sheet.panels:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     caption = f"The wavelength of each rotary pair in a text of {findings.length:,} tokens."
@@ -68,7 +75,7 @@ def _slopes(findings: Findings) -> Picture:
     by_spec = {spec: np.where(m.slopes > 0, m.slopes, np.nan) for spec, m in findings.positions.items()}
     _spread(sheet, axes, np.arange(by_spec[findings.specs[0]].shape[1]), by_spec)
     sheet.label(axes, "Head", "Slope (per token)")
-    axes.set_yscale("log")
+    _logarithmic(axes)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return sheet.picture("slopes", f"ALiBi's slope in each head, under the methods that have one. {_SPREAD}")
 
@@ -101,7 +108,7 @@ def _distance_maps(findings: Findings) -> Picture:
         axes.grid(False)
         for axis in (axes.xaxis, axes.yaxis):
             token_ticks(axis, 0, findings.length)
-    bar = sheet.colour_bar(image, "Distance that the model sees", "max" if longest > window else "neither")
+    bar = sheet.colour_bar(image, "Distance as seen", "max" if longest > window else "neither")
     token_ticks(bar.yaxis, 0, int(min(window, longest + 1)))
     caption = (
         "The distance at which each query sees each key. White keys are hidden, and orange ones lie past the "
@@ -121,7 +128,7 @@ def _last_distances(findings: Findings) -> Picture:
         is_hidden = np.isnan(np.pad(seen, 1, constant_values=np.nan))
         is_alone = is_hidden[:-2] & is_hidden[2:]
         axes.plot(true[is_alone], seen[is_alone], **sheet.style(spec, linestyle="none"))
-    sheet.label(axes, "Distance in the text", "Distance that the model sees")
+    sheet.label(axes, "Distance in the text", "Distance as seen")
     distance_axis(axes, findings.length, findings.window)
     axes.set_yscale("log", base=2)
     axes.set_yticks([tick for tick in axes.get_xticks() if tick <= axes.get_ylim()[1]])

@@ -306,3 +306,23 @@ def test_position_maps_follow_the_papers_formulas(checkpoint):
         np.testing.assert_array_equal(engine.positions(length, spec).distances[1].ravel(), wanted, spec)
     with pytest.raises(InputError, match="from 2 to"):
         engine.positions(1)
+
+
+@slow
+def test_a_row_among_128k_keys(checkpoint):
+    """In a model of one layer, a row's weights need no other row's."""
+    folder, ids, row = checkpoint(num_hidden_layers=1), random_ids(2**17), 2**17 - 70
+    with mock.patch.object(probe, "_KEYS_AT_ONCE", 4096):
+        stats = measured(
+            folder, "key-norm:keep=0.25", ids, (row, 2**17 - 2), {"last": 64}, chunk_size=64
+        ).attention
+    model, i = MaskedModel(folder), torch.arange(row + 1, dtype=torch.float64)
+    layer = model.model.model.layers[0].requires_grad_(False)
+    x = layer.input_layernorm(model.model.model.embed_tokens.weight.detach()[ids[: row + 1]])
+    q = masked.rotated(layer.self_attn.q_proj(x[-1:]).view(6, 1, 24), i[-1:], model.frequencies)
+    k = masked.rotated(layer.self_attn.k_proj(x).view(-1, 2, 24).transpose(0, 1), i, model.frequencies)
+    weights = (q.view(2, 3, 24) @ k.mT / math.sqrt(24)).softmax(-1).flatten(0, 1)
+    np.testing.assert_allclose(stats.entropy[0, :, 0], torch.special.entr(weights).sum(1), atol=1e-3)
+    farthest = weights[:, 4 : row + 1 - 2**16].sum(1)
+    np.testing.assert_allclose(stats.mass_by_distance[0, :, 0, -1], farthest, atol=1e-4)
+    assert stats.keys_read.sum() == pytest.approx((2**17 - 64) // 4 + 63)
