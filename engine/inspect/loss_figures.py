@@ -48,17 +48,10 @@ def _by_token(findings: Findings) -> Picture:
         # The more points there are, the fainter each is.
         alpha = float(np.clip(20 / np.sqrt(np.isfinite(ours + theirs).sum()), 0.05, 0.8))
         for chosen, colour in ((is_past, "#D55E00"), (~is_past, "#0072B2")):
-            dots = {
-                "color": colour,
-                "alpha": alpha,
-                "markersize": 2,
-                "markeredgewidth": 0,
-                "rasterized": True,
-            }
-            axes.plot(theirs[chosen], ours[chosen], "o", **dots)
+            axes.plot(theirs[chosen], ours[chosen], "o", c=colour, alpha=alpha, ms=2, mew=0, rasterized=True)
         axes.axline((0, 0), slope=1, color="0.3", linewidth=0.6)
         axes.set(xlim=(0, highest), ylim=(0, highest))
-        sheet.label(axes, "The baseline's loss (nats)", "The method's loss (nats)", spec)
+        sheet.label(axes, "Baseline's loss (nats)", "Method's loss (nats)", spec)
     caption = (
         f"Each token's loss against its loss under {baseline}. Below the line the method is better. Blue "
         f"tokens are predicted inside the trained window of {findings.window:,}, and orange ones past it."

@@ -32,9 +32,11 @@ def position_figures(findings: Findings) -> Iterator[Picture]:
 def _spread(sheet: Sheet, axes: Axes, x: Any, by_spec: Mapping[str, Floats]) -> None:
     """The values' last dimension is `x`. Those that are not finite are left out."""
     for spec, values in by_spec.items():
-        known = np.ma.masked_invalid(values.reshape(-1, len(x)))
-        sheet.curve(axes, spec, x, np.ma.median(known, axis=0).filled(np.nan))
-        low, high = known.min(0).filled(np.nan), known.max(0).filled(np.nan)
+        known = (column[np.isfinite(column)] for column in values.reshape(-1, len(x)).T)
+        low, median, high = np.array(
+            [np.quantile(c, [0, 0.5, 1]) if len(c) else [np.nan] * 3 for c in known]
+        ).T
+        sheet.curve(axes, spec, x, median)
         if (low < high).any():
             axes.fill_between(x, low, high, color=sheet.style(spec)["color"], alpha=0.15, linewidth=0)
 
@@ -49,13 +51,17 @@ def _logarithmic(axes: Axes) -> None:
 def _wavelengths(findings: Findings) -> Picture:
     by_spec = {spec: each.wavelengths for spec, each in findings.positions.items()}
     baseline = by_spec[findings.specs[0]]
-    sheet = Sheet(findings.specs, 1 + np.isfinite(baseline).any(), share_y=False)
+    sheet = Sheet(findings.specs, 2 if np.isfinite(baseline).any() else 1, share_y=False)
     pairs, first = np.arange(baseline.shape[-1]), sheet.panels[0]
     _spread(sheet, first, pairs, by_spec)
     sheet.label(first, "Rotary pair", "", "Wavelength (tokens)")
     _logarithmic(first)
     first.axhline(findings.window, color="0.4", linestyle=":", linewidth=1.2)
-    place = {"xycoords": first.get_yaxis_transform(), "textcoords": "offset points", "xytext": (2, 2)}
+    place: dict[str, Any] = {
+        "xycoords": first.get_yaxis_transform(),
+        "textcoords": "offset points",
+        "xytext": (2, 2),
+    }
     first.annotate("trained window", (0, findings.window), color="0.4", size=7, **place)
     for axes in sheet.panels[1:]:
         turning = np.where(np.isfinite(baseline), baseline, np.nan)
@@ -100,7 +106,7 @@ def _distance_maps(findings: Findings) -> Picture:
     longest = max(np.nanmax(each.distances[0]) for each in findings.positions.values())
     scale = Normalize(0, min(window, longest + 1))
     for axes, (spec, each) in zip(sheet.panels, findings.positions.items(), strict=True):
-        cells = {"shading": "nearest", "rasterized": True, "norm": scale, "cmap": "viridis"}
+        cells: dict[str, Any] = {"shading": "nearest", "rasterized": True, "norm": scale, "cmap": "viridis"}
         image = axes.pcolormesh(each.tokens, each.tokens, each.distances[0], **cells)
         image.set_cmap(image.get_cmap().with_extremes(over="#D55E00"))
         sheet.label(axes, "Key", "Query", spec)

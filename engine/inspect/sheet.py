@@ -34,7 +34,7 @@ class Sheet:
         across = 2 if panels == 4 else min(panels, 3)
         size = min(_PAGE_INCHES / across, 3.3), 2.1 if panels <= 3 else 1.85
         self._canvas = Canvas(names, panels, size, across, share_y)
-        self.panels = self._canvas.panels
+        self.panels, self._across = self._canvas.panels, across
 
     def style(self, spec: str, **changes: Any) -> dict[str, Any]:
         return self._canvas.style(self._methods[spec], **changes)
@@ -59,6 +59,13 @@ class Sheet:
         return bar.ax
 
     def picture(self, name: str, caption: str) -> Picture:
+        for axes in self.panels[: -self._across]:  # the panel below has the same label
+            axes.set_xlabel("")
+        for axes in self.panels:
+            if not any(
+                each.texts for each in self.panels
+            ):  # with no mark of the window, a title needs no room under it
+                axes.set_title(axes.get_title(), pad=5)
         return self._canvas.picture(name, caption)
 
 

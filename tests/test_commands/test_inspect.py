@@ -61,8 +61,8 @@ def test_the_figures_hold_the_numbers_of_a_method_from_a_notebook(checkpoint):
     assert sinks + elsewhere == pytest.approx(1, abs=1e-5)
     assert sinks == pytest.approx(stats[specs[1]].sink_mass[1, :, -2:].mean())
     # Half of a context of 96 tokens, and the 31 after it.
-    kept = found.figures["keys"].axes[2].collections[0].get_array()
-    np.testing.assert_allclose(kept.sum(1) / 100, [48 + 31] * 2)
+    kept = found.figures["keys"].axes[0].collections[0].get_array() / 100
+    np.testing.assert_allclose(4 * kept[:, 0] + kept[:, 1:].sum(1), [48 + 31] * 2)
     difference = np.array(found.scores["native"].values[-32:]) - found.scores[specs[1]].values
     np.testing.assert_allclose(curves("loss-after-boundary", 1)[2].get_ydata(), difference)
 

@@ -39,7 +39,7 @@ class ChunkPlace(NamedTuple):
     tokens: range
     block_table: BlockTable
     first_row: int = 0
-    index: int = 0  # among the step's chunks
+    number: int = 0  # among the step's chunks
     num_chunks: int = 1
     # Of a compressed context: its length, and its entries as `KeptLayer` has them.
     boundary: int = 0
@@ -109,7 +109,7 @@ class AttentionProbe:
     def see_pages(self, call: AttentionCall) -> None:
         if self._rows:
             keys = self._upload(self._place.block_table.token_indices())
-            for row, j, scores in self._scores(call, self._place.index, 0, self._mixer.local_kv_heads):
+            for row, j, scores in self._scores(call, self._place.number, 0, self._mixer.local_kv_heads):
                 row.add_scores(_ALL_HEADS, scores, keys[j])
 
     def see_kept(self, call: AttentionCall) -> None:
@@ -203,7 +203,7 @@ class AttentionProbe:
         """For a call that has the step's chunks once for each KV head in turn."""
         place, kv_heads = self._place, self._mixer.local_kv_heads
         for kv_head in range(kv_heads):
-            request, offset = kv_head * place.num_chunks + place.index, kv_head * len(call.q) // kv_heads
+            request, offset = kv_head * place.num_chunks + place.number, kv_head * len(call.q) // kv_heads
             for row, j, scores in self._scores(call, request, offset, kv_heads=1):
                 yield row, kv_head, self._heads_of(kv_head), j, scores
 

@@ -55,7 +55,7 @@ class StepProbes:
 
     def measured(self) -> dict[int, list[AttentionRow]]:
         """By the chunks' ids, once the step has run."""
-        rows = defaultdict(list)
+        rows = defaultdict[int, list[AttentionRow]](list)
         for (id, _), probe in self._probes.items():
             rows[id] += probe.rows()
         return dict(rows)
