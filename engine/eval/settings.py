@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
+from engine.clients.server import DEFAULT_CONCURRENCY, KEY_VARIABLE
 from engine.flags import DEFAULT_MODEL, PLUGIN_HELP, EngineSettings, size
 from engine.methods.facets import EVICTION, SELECTION
 from engine.methods.listing import BUDGET_MEANINGS
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 # The headings of --help.
 GENERAL, PROCESSES, PARAMETERS = "", "several processes", "method parameters (several values make a sweep)"
 OUTPUT = "what the command prints"
+SERVER = "a model behind an API"
 METHOD_PREFIX = "method_"  # of the name of the setting that holds a method parameter's values
 _MEANINGS = BUDGET_MEANINGS | {
     "tokens": "for eviction, the entries that stay for each KV head, in place of keep; for sparse attention, "
@@ -43,6 +45,7 @@ class Given(NamedTuple):
     value: Any  # checked and converted
     written: Any  # before that
     file: str | None = None  # the config file that it is in
+    key: str | None = None  # which of its names it was given under
 
 
 Table: TypeAlias = dict[str, Given]  # by the setting's name
@@ -107,6 +110,16 @@ class Settings(EngineSettings):
     list_methods: bool | None = setting(OUTPUT, None, "print each method's parameters, reach and paper")
     list_tasks: bool | None = setting(OUTPUT, None, "print the tasks of each suite, or of --suite")
 
+    endpoint: str | None = setting(
+        SERVER, "URL", "an OpenAI-compatible API that serves --model, such as http://localhost:8000/v1"
+    )
+    api_key_env: str | None = setting(
+        SERVER, "NAME", f"the environment variable that holds its key (default: {KEY_VARIABLE})"
+    )
+    concurrency: int | None = setting(
+        SERVER, "N", f"the most requests at a time (default: {DEFAULT_CONCURRENCY})", count
+    )
+
     workers: int | None = setting(
         PROCESSES, "N", "divide the samples among N engines on Ray, one for each GPU", count
     )
@@ -125,6 +138,9 @@ class Settings(EngineSettings):
     def of(cls, given: Table, **tables: Any) -> Self:
         own = {each.name: given[each.name].value for each in settings_of(cls) if each.name in given}
         return cls(**own, given=given, **tables)
+
+
+OF_A_SERVER = tuple(each.name for each in settings_of(Settings, SERVER))
 
 
 def known_settings() -> list[Setting]:

@@ -44,9 +44,9 @@ class Suite(ABC):
             mode=None if options.mode == "direct" else options.mode,
         )
         if unused := sorted(options.given() - self.accepts - {"tasks", "limit", "seed", "mode"}):
-            raise SuiteError(f"{flag(unused[0])} does not apply to --suite {self.name}")
+            raise SuiteError(f"{flag(unused[0])} does not apply to the suite {self.name}")
         if options.mode and options.mode not in self.modes:
-            raise SuiteError(f"--mode {options.mode} does not apply to --suite {self.name}")
+            raise SuiteError(f"--mode {options.mode} does not apply to the suite {self.name}")
         if options.mode == "likelihood" and (generative := sorted(options.given() & _GENERATION_OPTIONS)):
             raise SuiteError(f"--mode likelihood generates nothing, so {flag(generative[0])} does not apply")
         if options.chat_format:
@@ -68,6 +68,11 @@ class Suite(ABC):
     def scoring(self) -> dict[str, Any]:
         """The options that `score` depends on, with their defaults filled in."""
         return {}
+
+    @property
+    def needs_log_probs(self) -> str | None:
+        """The part of it that scores given tokens, in the words of the flags. None if it only generates."""
+        return "--mode likelihood" if self.options.mode == "likelihood" else None
 
     def in_order(self, lengths: Iterable[Length]) -> list[Length]:
         return sorted(lengths, key=lambda length: self.bins.index(length) if self.bins else int(length or 0))

@@ -83,6 +83,10 @@ class Perplexity(Suite):
                 "tokens of a window are then scored, and all before them is the context"
             )
 
+    @property
+    def needs_log_probs(self) -> str:
+        return f"--suite {self.name}"
+
     def read(self) -> None:
         # Only now: scoring a folder's samples again needs no evaluator.
         self._key_token_rule = longppl.rule_of(self.options, self.tasks)

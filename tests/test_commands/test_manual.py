@@ -77,7 +77,12 @@ def longscore(*arguments):
         return cli.main()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
+def with_marks(page):
+    """The page on `inspect` draws some thirty figures."""
+    return pytest.param(page, marks=[pytest.mark.slow] * (page.stem == "inspect"), id=page.stem)
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page)])
 def test_examples(page, users_folder, capsys):
     model = users_folder
     text = page.read_text(encoding="utf-8")
@@ -86,12 +91,13 @@ def test_examples(page, users_folder, capsys):
         re.findall(r"--out (runs/\w+)", text)
     ):
         assert longscore(*made_small("eval", "--suite", "longbench", "--out", run, model=model)) == 0
+    notebook = {"__name__": "__main__"}
     for language, block in blocks(page):
         block = re.sub(MODEL_NAME, model, block)
         if named := re.match(r"# (\w+\.(py|toml))\n", block):
             Path(named[1]).write_text(block, encoding="utf-8")
         elif language == "python" and "lm_eval" not in block:  # test_harness.py has a local task for that
-            exec(block, {})
+            exec(re.sub(r'lengths=(\[.*?]|".*?")', "lengths=300", block), notebook)
         elif language == "sh":
             for arguments in verbs(block):
                 assert longscore(*made_small(*arguments, model=model)) == 0, (
