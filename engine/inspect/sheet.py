@@ -8,11 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.ticker import FixedLocator, NullLocator
 
-from evalsuite.report.canvas import Canvas, Picture, mark_window
-from evalsuite.report.runs import Entry
+from evalsuite.report.canvas import PAGE_INCHES, Canvas, Picture, mark_window
+from evalsuite.report.runs import Entry, Style
 from evalsuite.report.table import one_line
 
-_PAGE_INCHES = 6.9
 _TITLE_CHARACTERS = 34  # on one line of a panel that is a third of the page
 
 
@@ -20,7 +19,7 @@ class _Method(NamedTuple):
     """All that a canvas reads of a report's entry."""
 
     spec: str
-    style: tuple[int, int]
+    style: Style
 
 
 class Sheet:
@@ -29,10 +28,10 @@ class Sheet:
     def __init__(
         self, specs: Sequence[str], panels: int, drawn: Sequence[str] | None = None, share_y: bool = True
     ) -> None:
-        self._methods = {spec: cast(Entry, _Method(spec, (n, 0))) for n, spec in enumerate(specs)}
+        self._methods = {spec: cast(Entry, _Method(spec, Style(n))) for n, spec in enumerate(specs)}
         names = {self._methods[spec]: spec for spec in (specs if drawn is None else drawn)}
         across = 2 if panels == 4 else min(panels, 3)
-        size = min(_PAGE_INCHES / across, 3.3), 2.1 if panels <= 3 else 1.85
+        size = min(PAGE_INCHES / across, 3.3), 2.1 if panels <= 3 else 1.85
         self._canvas = Canvas(names, panels, size, across, share_y)
         self.panels, self._across = self._canvas.panels, across
 

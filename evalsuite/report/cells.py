@@ -14,6 +14,7 @@ _SCORE_NAMES = {
     OVERALL: "Overall score",
     "perplexity": "Perplexity",
     "longppl": "LongPPL",
+    "longppl": "LongPPL",
     "passkey": "Passkey score",
     "divergence": "Mean KL",
 }

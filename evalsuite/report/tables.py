@@ -112,7 +112,7 @@ def _tests(
     note = correction_note(study)
     if len(baselines) == 1:
         note = f"Against {min(baselines)}. {note}"
-    if "perplexity" in tasks:
+    if {"perplexity", "longppl"} & set(tasks):
         note += " Perplexity differs in percent, and lower is better."
     header = ["task", "method", "baseline", "length", "n", *TEST_COLUMNS]
     return Table(name, title, header, rows, note, keys=4, long=long)

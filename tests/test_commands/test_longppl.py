@@ -91,6 +91,7 @@ def test_later_methods_get_the_same_key_tokens_and_a_report_its_intervals(run, e
     margin = 4.3027 * math.sqrt(2 * without.var(correction=0))
     report = evalsuite("report", out).out
     assert "LongPPL has no value at 16 tokens" in report
+    assert "LongPPL by length" in report
     for end in (-margin, margin):
         assert f"{math.exp(total / count + end):.1f}"[:-1] in report, report
 
