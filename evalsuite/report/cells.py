@@ -14,7 +14,6 @@ _SCORE_NAMES = {
     OVERALL: "Overall score",
     "perplexity": "Perplexity",
     "longppl": "LongPPL",
-    "longppl": "LongPPL",
     "passkey": "Passkey score",
     "divergence": "Mean KL",
 }
