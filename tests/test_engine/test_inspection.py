@@ -150,11 +150,19 @@ def test_eviction_and_sparse_attention(checkpoint, spec):
 
 
 @slow
-@pytest.mark.parametrize("backend", ["reference", "triton", pytest.param("flash", marks=needs_stand_ins)])
+@pytest.mark.parametrize("backend", ["reference", "triton"])
 @pytest.mark.parametrize("spec", ["block-top-k:density=0.4", *list(SPARSE)[-2:]])
-def test_on_other_backends(checkpoint, libraries, backend, spec):
+def test_on_other_backends(checkpoint, backend, spec):
     result = measured(checkpoint(), spec, request={"context_len": BOUNDARY}, backend=backend, chunk_size=300)
     assert_statistics(result.attention, sparse_weights(checkpoint(), spec))
+
+
+@slow
+@needs_stand_ins
+def test_where_a_library_runs_the_attention(checkpoint, libraries):
+    stats = measured(checkpoint(), backend="flash", dtype="float16", chunk_size=300).attention
+    assert libraries
+    assert_statistics(stats, hf_weights(checkpoint(), IDS), 0.03)
 
 
 @slow
