@@ -14,6 +14,7 @@ from evalsuite.draws import describe_sampling
 from evalsuite.results import OVERALL, Result, departures, group_by, shares
 from evalsuite.samples import Record
 from evalsuite.suites.base import Suite
+from evalsuite.suites.longppl import describe_longppl
 from evalsuite.suites.ruler.curve import RELATIVE_THRESHOLD, THRESHOLD
 from evalsuite.terminal import console
 
@@ -29,6 +30,7 @@ _SHARE_PHRASES = {
 
 _TITLES = {
     "perplexity": "perplexity (lower is better)",
+    "longppl": "LongPPL (lower is better)",
     "passkey": "passkey (% found)",
     "divergence": "mean KL (lower is better)",
 }
@@ -58,6 +60,8 @@ def print_results(
         settings = models.get(model, {})
         out.print(f"\n{model} on {suite.name}", style="bold")
         _print_model(out, model_rows, settings.get("window"), suite)
+        for sentence in describe_longppl(settings, model_rows):
+            out.print(sentence)
         if found := departures(settings, model_rows):
             out.print(f"{' '.join(found)} Not comparable with published scores.")
         if sampling := describe_sampling(settings, (record for record in records if record.model == model)):
@@ -90,7 +94,7 @@ def warn_of_empty_outputs(records: Iterable[Record], whose: str, hint: str = "")
 def _print_model(out: Console, results: Sequence[Result], window: int | None, suite: Suite) -> None:
     if all(row.length is None for row in results):
         out.print(_methods_across(results))
-    elif {row.task for row in results if row.length} <= _TITLES.keys():
+    elif {row.task for row in results if row.length} <= {*_TITLES, OVERALL}:
         _print_generated_tasks(out, results, window, suite)
     else:
         out.print(_lengths_across(results, suite, lambda row: row.score, "slope"))

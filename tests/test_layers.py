@@ -29,6 +29,7 @@ LAYERS = [
     "engine.runs",
     "engine.check",
     "engine.tune",
+    "engine.inspect",
 ]
 
 

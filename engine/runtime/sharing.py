@@ -49,7 +49,7 @@ def deduplicate(jobs: Sequence[Job]) -> dict[Job, list[Job]]:
 
 def _kind(job: Job, length: int) -> Hashable:
     """Jobs of different kinds do not compute the same over their first `length` tokens."""
-    if job.plan.keeps_state:
+    if job.plan.keeps_state or job.attention_at or job.top_log_probs:
         return job
     seed = job.request.seed if isinstance(job, Generation) else 0  # a prompt may have thousands of draws
     return job.plan.compression, last_values(job.plan.layers, length), seed
@@ -114,6 +114,8 @@ def shared_prefixes(jobs: Sequence[Job]) -> dict[Job, list[SharedPrefix]]:
 
 def _common_length(earlier: Job, job: Job) -> int:
     """How many of the earlier job's first tokens, in whole blocks, give the keys that this job needs."""
+    if earlier.attention_at or job.attention_at:
+        return 0
     most = min(len(earlier.prompt) - 1, len(job.prompt) - 1, job.first_output) // PAGE
     blocks = 0
     while blocks < most and _block(earlier, blocks) == _block(job, blocks):

@@ -5,6 +5,7 @@ from evalsuite.report.published import why_not_published
 from evalsuite.report.study import Study
 from evalsuite.results import departures, describe_missing
 from evalsuite.samples import SKIPPED
+from evalsuite.suites.longppl import describe_longppl
 
 
 def remarks(study: Study) -> list[str]:
@@ -34,6 +35,7 @@ def remarks(study: Study) -> list[str]:
             found.append(sampling)
         if len(entry.data_seeds) > 1:
             found.append(f"The samples of --seed {', '.join(map(str, sorted(entry.data_seeds)))} are pooled.")
+        found += describe_longppl(entry.settings, [score.result for score in study.scores[entry].values()])
         if missing := describe_missing(list(entry.records.values())):
             found.append(f"{entry.label}: {missing}")
         if failed := [r.error for r in entry.records.values() if r.error and r.has_run]:

@@ -77,7 +77,12 @@ def longscore(*arguments):
         return cli.main()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.stem)
+def with_marks(page):
+    """The page on `inspect` draws some thirty figures."""
+    return pytest.param(page, marks=[pytest.mark.slow] * (page.stem == "inspect"), id=page.stem)
+
+
+@pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page)])
 def test_examples(page, users_folder, capsys):
     model = users_folder
     text = page.read_text(encoding="utf-8")
