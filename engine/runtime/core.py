@@ -32,7 +32,7 @@ from engine_kernels.contract import BackendUnavailable
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CHUNK_SIZE = {"cpu": 512, "cuda": 8192}
+DEFAULT_CHUNK_SIZE = {"cpu": 1024, "cuda": 8192}
 _LONGEST_PROBE = 8192
 
 _NewScheduler: TypeAlias = Callable[[CacheManager], Scheduler]
