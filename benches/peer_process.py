@@ -20,6 +20,8 @@ Request: TypeAlias = dict[str, Any]
 Run: TypeAlias = Callable[[list[Request]], list[list[Any]]]
 
 _VLLM_SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# A score asks for one token past its text, which may pass the window. That token never runs.
+_VLLM_SETTINGS["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
 # One process, since the others would poll on the cores that it computes on.
 _VLLM_CPU_SETTINGS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_KVCACHE_SPACE": "4"}
 _VLLM_CPU_SETTINGS["VLLM_CPU_NUM_OF_RESERVED_CPU"] = "0"

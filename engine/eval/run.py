@@ -114,9 +114,11 @@ def _run_model(sweep: Sweep, model: SweepModel, runs: Sequence[SuiteRun], status
 
 
 def _schedule(part: ModelRun, margin: float | None) -> Schedule | None:
-    if margin and len(part.methods) < 2:
+    if not margin or not part.suite.can_settle:
+        return None
+    if len(part.methods) < 2:
         raise InputError(f"--settle needs a baseline and another method, and these are all {part.methods[0]}")
-    return Schedule(part.drafts.roster, part.suite.options.seed, margin) if margin else None
+    return Schedule(part.drafts.roster, part.suite.options.seed, margin)
 
 
 def print_verdicts(run: SuiteRun, out: Console) -> None:

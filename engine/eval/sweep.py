@@ -85,6 +85,10 @@ def plan_sweep(settings: Settings) -> Sweep:
     if not models:
         raise InputError("no pair runs any of the suites of this run")
     suites = [each for each in suites if any(spec.runs(each[0]) for spec in models)]
+    if settings.settle and not any(each[0].can_settle for each in suites):
+        raise InputError(
+            f"--settle does not apply to {suites[0][0].name}, in which the baseline always scores 0"
+        )
     refuse_unused(settings, [spec.settings for spec in models])
     for spec in (spec for spec in models if spec.is_served):
         check_served(spec.settings, spec.methods, [each[0] for each in suites if spec.runs(each[0])])
@@ -97,7 +101,7 @@ def plan_sweep(settings: Settings) -> Sweep:
             for suite in contexts:
                 suite.expect_compression(method)
         refuse_other_perplexity(folder, contexts[0])
-        if settings.settle:
+        if settings.settle and contexts[0].can_settle:
             _check_settling(contexts, [spec for spec in models if spec.runs(contexts[0])])
     tables = {each[0].name: tables[each[0].name] for each in suites}
     return Sweep(settings, models, suites, folders, _as_config(settings, models, tables))
@@ -133,8 +137,6 @@ def _as_config(
 
 def _check_settling(contexts: Sequence[Suite], models: Sequence[ModelSpec]) -> None:
     suite = contexts[0]
-    if suite.name == "divergence":
-        raise InputError("--settle does not apply to divergence, in which the baseline always scores 0")
     if suite.options.draws:
         raise InputError(
             "--settle adds samples until a difference shows, with one draw of each; drop --draws"

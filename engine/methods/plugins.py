@@ -7,8 +7,8 @@ import os
 import re
 import sys
 import traceback
-from inspect import isfunction
 from dataclasses import dataclass
+from inspect import isfunction
 from pathlib import Path
 from types import ModuleType
 

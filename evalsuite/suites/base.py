@@ -34,6 +34,7 @@ class Suite(ABC):
     modes: ClassVar[Sequence[str]] = ()  # of --mode, beside direct
     adds_baseline: ClassVar[bool] = False  # `baseline` runs beside the methods that were named
     baseline = "native"
+    can_settle: ClassVar[bool] = True  # --settle applies
     generated: ClassVar[bool] = False  # its samples are drawn from --seed
     unseeded_tasks: ClassVar[Sequence[str]] = ()  # of such a suite, those that every seed gives alike
     k: ClassVar[int] = 1024

@@ -22,6 +22,7 @@ class Divergence(Suite):
     known_tasks = ("divergence",)
     accepts = WINDOW_OPTIONS | {"divergence_from"}
     adds_baseline = True
+    can_settle = False  # the baseline always scores 0
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)

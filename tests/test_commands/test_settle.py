@@ -125,6 +125,12 @@ def test_bad_input(evaluate, flags, phrase):
     assert_refused(evaluate(*flags.split()), phrase)
 
 
+def test_divergence_runs_whole_beside_a_suite_that_settles(settle, tmp_path):
+    assert settle("--suite", "divergence", "--limit", "20").code == 0
+    assert set(counts(tmp_path / "run/divergence").values()) == {20}
+    assert counts(tmp_path / "run/perplexity")["truncate"] == 16
+
+
 @pytest.mark.slow
 def test_workers_stop_where_one_process_does(settle, checkpoint, tmp_path):
     flags = (

@@ -85,6 +85,17 @@ INLINE vec exp2_vec(vec x) {
 #endif
 }
 
+/* The same for a weight that is then rounded to the element type. For bfloat16, an error of 9e-5 is too small to show. */
+INLINE vec exp2_weight(vec x) {
+#ifdef BF16
+    vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); /* scalef also rounds x down */
+    vec series = ((7.706834e-2f * fraction + 2.2764358e-1f) * fraction + 6.951171e-1f) * fraction + 1;
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-80), _CMP_NLT_UQ), series, x);
+#else
+    return exp2_vec(x);
+#endif
+}
+
 INLINE vec sigmoid(vec x) { return 1 / (1 + exp2_vec(-larger(splat(-80), x * LOG2_E))); }
 
 /* A lane of a dot product holds PACK neighbouring elements. `dot` adds a's first PACK times each lane of b. */

@@ -78,8 +78,8 @@ INLINE float update_softmax(Row *row, const float *scores, float scale, elem *we
     }
     vec sums = row->sums * keep, shift = splat(row->max == -INFINITY ? 0 : row->max);
     for (int j = from; j < to; j += 2 * LANES) {
-        even = exp2_vec(*(const vec *)(scores + j) * scale - shift);
-        odd = exp2_vec(*(const vec *)(scores + j + LANES) * scale - shift);
+        even = exp2_weight(*(const vec *)(scores + j) * scale - shift);
+        odd = exp2_weight(*(const vec *)(scores + j + LANES) * scale - shift);
         sums += even + odd;
         store_two(weights + j, even, odd);
     }
