@@ -126,7 +126,7 @@ def test_bad_input(evaluate, flags, phrase):
 
 
 def test_divergence_runs_whole_beside_a_suite_that_settles(settle, tmp_path):
-    assert settle("--suite", "divergence", "--limit", "20").code == 0
+    assert settle("--suite", "divergence", "--limit", "20").status == 0
     assert set(counts(tmp_path / "run/divergence").values()) == {20}
     assert counts(tmp_path / "run/perplexity")["truncate"] == 16
 
