@@ -52,9 +52,9 @@ def transformers(model: str, dtype: str, device: str) -> Run:
 
 
 def openvino(
-    model: str, dtype: str, device: str, batched_tokens: int = 8192, lookup: int = 4, prefix_caching: int = 1
+    model: str, dtype: str, device: str, batched_tokens: int = 8192, lookup: int = 0, prefix_caching: int = 1
 ) -> Run:
-    """Continuous batching. `model` is the folder that optimum-cli exported."""
+    """Continuous batching. `model` is the folder that optimum-cli exported. Prompt lookup slows it down."""
     core = import_module("openvino")
     genai = import_module("openvino_genai")
     np = import_module("numpy")
