@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from evalsuite.report.command import add_report_flags, run_report
 from evalsuite.results import describe_missing, group_by
 from evalsuite.samples import SKIPPED, Record
 from evalsuite.store import RunFolder
-from evalsuite.suites import BENCHMARKS, open_suite, suite_of_run
+from evalsuite.suites import BENCHMARKS, SUITES, open_suite, suite_of_run
 from evalsuite.suites.base import Benchmark, Suite
 from evalsuite.terminal import Parser, run_command
 
@@ -102,7 +103,9 @@ def _chosen_run(flags: argparse.Namespace) -> RunFolder:
 
 def _read_run(flags: argparse.Namespace) -> tuple[Suite, list[Record], dict[str, Any]]:
     run, options = _chosen_run(flags).read(), Options.from_flags(flags)
-    suite = suite_of_run(run, options)
+    # `score` chooses among the stored lengths, even where `eval` takes no --lengths.
+    takes_lengths = "lengths" in getattr(SUITES.get(run.manifest["suite"]), "accepts", ())
+    suite = suite_of_run(run, options if takes_lengths else replace(options, lengths=None))
     records = [r for r in run.planned_records() if not options.tasks or r.task in suite.tasks]
     if not records:
         raise SuiteError(f"{flags.folder} holds no samples of those tasks")
@@ -138,9 +141,12 @@ def _score(flags: argparse.Namespace) -> None:
     from evalsuite.output import print_results
 
     suite, records, manifest = (_read_run if RunFolder(flags.folder).runs() else _read_predictions)(flags)
-    wanted = {*suite.lengths, *map(str.lower, suite.options.lengths or ())}  # a bin goes by its name
+    named = Options.from_flags(flags).lengths or []
+    # A bin goes by its name. A suite that takes --lengths knows what its k stands for.
+    wanted = {*suite.lengths, *map(str.lower, named)}
+    wanted |= set() if suite.options.lengths else {each for text in named for each in length_meanings(text)}
     records = [record for record in records if record.length in wanted or not wanted]
-    for text in suite.options.lengths or ():
+    for text in named:
         if not length_meanings(text) & {record.length for record in records}:
             raise SuiteError(f"{flags.folder} has no samples at the length {text}")
     if not records:

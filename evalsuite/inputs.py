@@ -22,15 +22,19 @@ def keep_content(run: Path, files: Mapping[str, bytes]) -> str:
     return place
 
 
-def keep_path(run: Path, name: str, is_read: Callable[[File], bool]) -> str | None:
-    """Copies a file, or those of a folder that are read. Returns the copy's path, or None if too large."""
+def keep_path(run: Path, name: str, is_read: Callable[[File], bool], with_parent: bool) -> str | None:
+    """Copies a file, or those of a folder that are read. Returns the copy's path, or None if too large.
+
+    `with_parent` puts a file's copy in a folder that has the name of its own.
+    """
     path = Path(os.path.abspath(os.path.expanduser(name)))
+    top = path.parent.parent if with_parent and not path.is_dir() else path.parent
     # As the suite spelled them. A pipe, such as the shell's <(...), cannot be read twice.
     found = [Path(str(file)) for file in list_files([name]) if is_read(file)] if path.is_dir() else [path]
     try:
         if not all(file.is_file() for file in found) or sum(f.stat().st_size for f in found) > MOST_BYTES:
             return None
-        files = {Path(os.path.relpath(file, path.parent)).as_posix(): file.read_bytes() for file in found}
+        files = {Path(os.path.relpath(file, top)).as_posix(): file.read_bytes() for file in found}
     except OSError as error:
         raise SuiteError(f"cannot read {error.filename}: {error.strerror}") from error
-    return f"{keep_content(run, files)}/{path.name}"
+    return f"{keep_content(run, files)}/{path.relative_to(top).as_posix()}"

@@ -19,7 +19,13 @@ FORMAT_VERSION = 2
 _LATER_OF_CUSTOM = ("system", "shots", "examples", "length_field", "length_bins")
 
 
+class _LongPPL(TypedDict):
+    evaluator: str
+    scaling: str
+
+
 class _Protocol(TypedDict, total=False):
+    longppl: _LongPPL
     stand_ins: dict[str, str]
     decoding: str | None
     seed: int

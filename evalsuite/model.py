@@ -56,4 +56,4 @@ class Model(Protocol):
         """The output for each question, with no scaling beyond the checkpoint's own."""
 
     def key_tokens(self, windows: Sequence[Sequence[int]], rule: KeyTokenRule) -> Sequence[list[int] | None]:
-        """The indices of each window's key tokens. A preview runs no evaluator, and gives None for each."""
+        """The indices of each window's key tokens. A preview runs no evaluator, so some may be None."""

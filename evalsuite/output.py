@@ -94,7 +94,7 @@ def warn_of_empty_outputs(records: Iterable[Record], whose: str, hint: str = "")
 def _print_model(out: Console, results: Sequence[Result], window: int | None, suite: Suite) -> None:
     if all(row.length is None for row in results):
         out.print(_methods_across(results))
-    elif {row.task for row in results if row.length} <= {*_TITLES, OVERALL}:
+    elif suite.known_tasks and set(suite.known_tasks) <= _TITLES.keys():
         _print_generated_tasks(out, results, window, suite)
     else:
         out.print(_lengths_across(results, suite, lambda row: row.score, "slope"))

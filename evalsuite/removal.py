@@ -34,9 +34,7 @@ def spellings_of(folder: RunFolder, methods: Collection[str], model: str | None)
     return {name for name, first in firsts.items() if first in chosen}
 
 
-def remove_samples(folder: RunFolder, names: Names) -> int:
-    """Returns how many lines there were."""
-    removed = 0
+def remove_samples(folder: RunFolder, names: Names) -> None:
     for file in folder.sample_files():
         lines = read_bytes(file).splitlines(keepends=True)
         kept = [line for line in lines if _name_in(line) not in names]
@@ -44,8 +42,6 @@ def remove_samples(folder: RunFolder, names: Names) -> int:
             delete(file)
         elif len(kept) < len(lines):
             write_atomically(file, b"".join(kept))
-        removed += len(lines) - len(kept)
-    return removed
 
 
 def _name_in(line: bytes) -> tuple[str, str] | None:

@@ -13,6 +13,7 @@ from evalsuite.options import Options
 from evalsuite.output import print_results
 from evalsuite.samples import NOT_RUN, SKIPPED, Record
 from evalsuite.store import RunFolder
+from evalsuite.stored_run import repeats_a_suite
 from evalsuite.suites import suite_of_run
 from evalsuite.suites.base import Suite
 from evalsuite.terminal import console, printable
@@ -32,6 +33,7 @@ class SuiteRecords(NamedTuple):
     suite: Suite
     records: Sequence[Record]
     manifest: Mapping[str, Any]
+    folder: str | None = None  # where that is needed to tell two runs of one suite apart
 
 
 class Run:
@@ -39,13 +41,17 @@ class Run:
 
     def __init__(self, suites: Iterable[SuiteRecords]) -> None:
         tables = io.StringIO()
-        self._records: list[tuple[str, Record]] = []
+        self._records: list[tuple[dict[str, Any], Record]] = []  # each with its suite and folder
         self._rows: list[dict[str, Any]] = []
-        for suite, records, manifest in suites:
-            self._rows += print_results(suite, records, manifest, False, console(tables, plain=True))[
-                "results"
+        out = console(tables, plain=True)
+        for suite, records, manifest, folder in suites:
+            if folder:
+                out.print(f"\nIn {folder}:")
+            labels = {"suite": suite.name, "folder": folder}
+            self._rows += [
+                labels | row for row in print_results(suite, records, manifest, False, out)["results"]
             ]
-            self._records += [(suite.name, record) for record in records if record.error != SKIPPED]
+            self._records += [(labels, record) for record in records if record.error != SKIPPED]
         lines = tables.getvalue().strip("\n").splitlines() or ["A run with no samples."]
         for gap in self._gaps():
             log.warning("%s", gap)
@@ -76,8 +82,8 @@ class Run:
         """One row for each sample, or each of its draws, under each model and method, as in a run folder."""
         names = [each.name for each in fields(Record)]
         rows = [
-            {"suite": suite} | {name: getattr(each, name) for name in names}
-            for suite, record in self._records
+            labels | {name: getattr(each, name) for name in names}
+            for labels, record in self._records
             for each in ([record] if record.error else record.each_draw)
         ]
         return _frame(rows, _OF_SAMPLES)
@@ -113,6 +119,13 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     for run in stored:
         if run not in begun:
             log.warning("%s holds no samples yet, and is left out.", run.path)
+    named = repeats_a_suite(begun)
     return Run(
-        SuiteRecords(suite_of_run(run, Options()), run.planned_records(), run.manifest) for run in begun
+        SuiteRecords(
+            suite_of_run(run, Options()),
+            run.planned_records(),
+            run.manifest,
+            str(run.path) if named else None,
+        )
+        for run in begun
     )

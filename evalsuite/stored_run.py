@@ -182,3 +182,8 @@ class StoredRun:
 def _schedule(declaration: Mapping[str, Any]) -> Schedule | None:
     settle = declaration.get("settle")
     return Schedule(declaration["samples"], settle["seed"], settle["margin"]) if settle else None
+
+
+def repeats_a_suite(runs: Collection[StoredRun]) -> bool:
+    """As a folder of runs with several seeds does. Only their paths then tell them apart."""
+    return len({run.manifest["suite"] for run in runs}) < len(runs)

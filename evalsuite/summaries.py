@@ -13,6 +13,7 @@ from evalsuite.samples import text_hash
 from evalsuite.shapes import misfit
 
 _Asked = TypeVar("_Asked")
+_FILES = "[!.]*/texts.json"
 _AT_ONCE = 256  # bounds what a kill can lose
 
 
@@ -26,9 +27,9 @@ def kept_summaries(
     """The text under each key. Only those that the run folder lacks are written."""
     texts: dict[str, str] = {}
     read: set[Path] = set()
-    folder = run / kind.replace(" ", "_")
+    folder = _folder(run, kind)
     while True:
-        for file in sorted(set(folder.glob("[!.]*/texts.json")) - read):
+        for file in sorted(set(folder.glob(_FILES)) - read):
             texts = _read(file, kind) | texts
             read.add(file)
         keys = list(islice((key for key in asked if key not in texts), at_once))
@@ -38,6 +39,16 @@ def kept_summaries(
         if batch / "texts.json" in read:
             raise SuiteError(f"{batch} lacks some of its {kind}; delete it to have them written again")
         _keep_first(batch, dict(zip(keys, write([asked[key] for key in keys]), strict=True)))
+
+
+def stored_texts(run: Path, kind: str) -> dict[str, str]:
+    """All that the run folder has. As above, the first file that has a key counts."""
+    files = sorted(_folder(run, kind).glob(_FILES), reverse=True)
+    return {key: text for file in files for key, text in _read(file, kind).items()}
+
+
+def _folder(run: Path, kind: str) -> Path:
+    return run / kind.replace(" ", "_")
 
 
 def _read(file: Path, kind: str) -> dict[str, str]:

@@ -34,7 +34,7 @@ def evaluate(*, config: str | os.PathLike[str] | None = None, **settings: Any) -
     try:
         # A program that has set up logging gets the warnings there.
         with warnings_shown(wording, prints=not logging.getLogger().handlers):
-            sources = Config.from_file(os.fspath(config or "")), Config(_plain(settings, ""))
+            sources = Config.from_file(os.fspath(config or "")), Config(plain(settings, ""))
             for source in sources:
                 source.load_plugins()
             wording.settings = sources[0].overridden_by(sources[1], known_settings())
@@ -65,8 +65,8 @@ def _run(settings: Settings) -> "Run":
     return Run(SuiteRecords(run.contexts[0], run.records, run.manifest) for run in runs)
 
 
-def _plain(value: Any, key: str) -> Any:
-    """In the types that a config file has."""
+def plain(value: Any, key: str) -> Any:
+    """In the types that a config file has. A method's or a metric's function becomes its name."""
     if hasattr(value, "tolist"):  # NumPy's, pandas's and torch's
         value = value.tolist()
     if value is None or isinstance(value, str | int | float):
@@ -74,15 +74,18 @@ def _plain(value: Any, key: str) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
-        return {str(name): _plain(each, str(name)) for name, each in value.items()}
+        return {str(name): plain(each, str(name)) for name, each in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, bytes | Set):  # the first method is the baseline
-        return [_plain(each, key) for each in value]
+        return [plain(each, key) for each in value]
     if isfunction(value):
         known = (PLUGIN_METRICS if key == "metric" else all_methods()).items()
         if name := next((name for name, each in known if each.function is value), None):
             return name
+        kind, marks = (
+            ("metric", "@metric") if key == "metric" else ("method", "@method, @eviction or @selection")
+        )
         raise InputError(
-            f"`{key}` has the function {value.__name__}, which is no method, or was defined again since. "
-            "A method has @method, @eviction or @selection above it, and a metric has @metric"
+            f"`{key}` has the function {value.__name__}, which is no {kind}, or was defined again since. "
+            f"A {kind} has {marks} above it"
         )
     raise InputError(f"`{key}` takes text, numbers, paths and lists of them, not a {type(value).__name__}")

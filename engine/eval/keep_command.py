@@ -23,6 +23,8 @@ from evalsuite.suites.base import Suite
 
 log = logging.getLogger(__name__)
 
+_METHODS_OF_A_SUITE = ("divergence_from", "longppl_scaling")
+
 
 def keep_command(sweep: Sweep, model: SweepModel, part: ModelRun, folder: RunFolder | None) -> None:
     """A model joins the command's config once the folder has accepted it."""
@@ -51,12 +53,16 @@ def keep_command(sweep: Sweep, model: SweepModel, part: ModelRun, folder: RunFol
 
 
 def _without_pairs(sweep: Sweep, suite: Suite, specs: list[str], run: Path) -> dict[str, Any]:
-    left_out = ("out", "plugin", "suite", "pair", *OF_THE_MACHINE)
+    left_out = ("out", "plugin", "suite", "pair", *OF_THE_MACHINE, *["settle"] * (not suite.can_settle))
     config = {key: value for key, value in sweep.config.items() if key not in left_out}
-    if sources := plugin_sources(specs, suite.options.metric):
+    own = {key: spec for key in _METHODS_OF_A_SUITE if (spec := getattr(suite.options, key))}
+    if sources := plugin_sources([*specs, *own.values()], suite.options.metric):
         config["plugin"] = [f"{inputs.keep_content(run, {name: text})}/{name}" for name, text in sources]
     # The default of --rules depends on the folder.
     table = sweep.config["suite"][suite.name] | {k: v for k, v in suite.scoring.items() if k == "rules"}
+    for key, spec in own.items():
+        if (chain := Chain.parse(spec)).self_contained() != str(chain):  # it names a vector's file
+            table[key] = chain.self_contained()
     return config | {"suite": {suite.name: with_paths(table, lambda key, path: _kept(run, key, path, suite))}}
 
 
@@ -78,12 +84,12 @@ def _pair(sweep: Sweep, model: SweepModel, part: ModelRun, run: Path) -> dict[st
 def _kept(run: Path, key: str, path: str, suite: Suite) -> str:
     """The path of its copy, relative to the run folder, or else its own absolute one."""
     whole = os.path.abspath(os.path.expanduser(path))
-    if path == "builtin" or not os.path.exists(whole):  # it is on the hub
+    if (key == "prompts" and path in suite.prompt_names) or not os.path.exists(whole):  # or it is on the hub
         return path
     # A folder of templates is its authors' whole repository.
     if key not in COPIED or (key == "prompts" and os.path.isdir(whole)):
         return whole
-    if not (copy := inputs.keep_path(run, path, suite.has_read)):
+    if not (copy := inputs.keep_path(run, path, suite.has_read, key == "data" and suite.reads_folder_names)):
         limit = inputs.MOST_BYTES >> 20
         log.warning(
             "The run folder keeps only the path of %s, as it copies files of up to %d MiB.", path, limit

@@ -22,8 +22,8 @@ from evalsuite.store import RunFolder
 
 OF_THE_MACHINE = (*OF_THE_ENGINE, "workers", "ray_address")  # they change results only by rounding
 COPIED = ("data", "prompts", "examples")
-_NAMED_BY_PATH = ("model", "adapter", "tokenizer", "embedder", "reference")
-_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "triton", "flash-attn", "datasets")
+_NAMED_BY_PATH = ("model", "adapter", "tokenizer", "embedder", "reference", "longppl")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "triton", "flash-attn", "datasets", "openai")
 
 
 class _Facts(TypedDict):

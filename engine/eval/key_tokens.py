@@ -19,17 +19,17 @@ import numpy as np
 from engine.api import Engine
 from engine.errors import InputError
 from engine.flags import OF_THE_ENGINE
-from engine.methods.spec import Chain
 from engine.model.tokenizer import Tokenizer
 from engine.requests import LogProbs, Score
 from evalsuite.manifest import conflicts
 from evalsuite.model import KeyTokenRule
 from evalsuite.store import RunFolder
-from evalsuite.summaries import kept_summaries
+from evalsuite.summaries import kept_summaries, stored_texts
 
 log = logging.getLogger(__name__)
 
 _BLOCKS_IN_A_CONTEXT = 4  # the authors' blocks have 1,024 tokens, and their short context 4,096
+_KIND = "key tokens"
 _WINDOWS_AT_ONCE = 4  # bounds what a kill can lose
 
 
@@ -50,13 +50,26 @@ def key_tokens(
     if folder:
         keys = [_hash(ids, tokenizer, rule) for ids in windows]
         asked = dict(zip(keys, windows, strict=True))
-        kept = kept_summaries(folder.path, asked, find, "key tokens", _WINDOWS_AT_ONCE)
+        kept = kept_summaries(folder.path, asked, find, _KIND, _WINDOWS_AT_ONCE)
         lines = [kept[key] for key in keys]
     else:
         lines = find(windows)
     evaluator.cache_clear()
     gc.collect()  # frees the evaluator's weights before the tested model loads
-    return [[int(index) for index in line.split()] for line in lines]
+    return list(map(_indices, lines))
+
+
+def known_key_tokens(
+    windows: Sequence[Sequence[int]], tokenizer: Tokenizer, rule: KeyTokenRule, folder: RunFolder | None
+) -> list[list[int] | None]:
+    """Those that the folder holds, and None for the other windows."""
+    kept = stored_texts(folder.path, _KIND) if folder else {}
+    lines = (kept.get(_hash(ids, tokenizer, rule)) for ids in windows)
+    return [None if line is None else _indices(line) for line in lines]
+
+
+def _indices(line: str) -> list[int]:
+    return [int(index) for index in line.split()]
 
 
 def _refuse_another_rule(folder: RunFolder | None, rule: KeyTokenRule) -> None:
@@ -74,8 +87,6 @@ def _hash(ids: Sequence[int], tokenizer: Tokenizer, rule: KeyTokenRule) -> str:
 
 
 def _open(rule: KeyTokenRule, settings: Mapping[str, Any]) -> Engine:
-    if Chain.parse(rule.scaling).needs_boundary:
-        raise InputError(f"LongPPL's evaluator scores whole windows, which {rule.scaling} cannot")
     shared = {key: value for key, value in settings.items() if key in (*OF_THE_ENGINE, "dtype")}
     return Engine(rule.evaluator, **shared)
 

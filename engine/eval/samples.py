@@ -9,7 +9,7 @@ from typing import Any
 from engine import Completion, Generate, LogProbs, Score
 from engine.clients.chat_api import Reply
 from engine.errors import DoesNotFit, InputError
-from engine.eval.key_tokens import key_tokens
+from engine.eval.key_tokens import key_tokens, known_key_tokens
 from engine.language_model import LanguageModel
 from engine.methods.facets import EVICTION
 from engine.methods.spec import Chain
@@ -70,7 +70,7 @@ class SuiteModel:
 
     def key_tokens(self, windows: Sequence[Sequence[int]], rule: KeyTokenRule) -> Sequence[list[int] | None]:
         if self._preview:
-            return [None] * len(windows)
+            return known_key_tokens(windows, self.tokenizer, rule, self._folder)
         return key_tokens(windows, self.tokenizer, rule, self._settings, self._folder)
 
     def _outputs(self, questions: Sequence[Question]) -> list[str]:

@@ -8,7 +8,7 @@ from engine.clients.limits import NO_LOG_PROBS, refuse_unless_prompt_method
 from engine.clients.server import Server
 from engine.errors import InputError
 from engine.eval.settings import OF_A_SERVER, Settings
-from engine.flags import OF_THE_ENGINE
+from engine.flags import OF_A_MODEL, OF_THE_ENGINE
 from engine.model.hub import is_local
 from evalsuite.options import flag
 from evalsuite.suites.base import Suite
@@ -23,6 +23,12 @@ def server_settings(settings: Settings) -> dict[str, Any]:
     if not settings.model:
         raise InputError("--endpoint needs --model, which is the model's name on the server")
     return {key: value for key in OF_A_SERVER if (value := getattr(settings, key)) is not None}
+
+
+def settings_of_a_pair(is_served: bool) -> list[str]:
+    """Those that a model of that kind may have for itself."""
+    served = [*(key for key in OF_A_MODEL if key not in _OF_LOCAL_WEIGHTS), *OF_A_SERVER]
+    return served if is_served else list(OF_A_MODEL)
 
 
 def refuse_unused(sweep: Settings, models: Sequence[Mapping[str, Any]]) -> None:

@@ -10,10 +10,9 @@ from typing import Any
 from engine.errors import InputError
 from engine.eval.config import OF_A_PAIR, OF_A_SUITE
 from engine.eval.folders import folders_for, refuse_other_perplexity, with_rules_of
-from engine.eval.served import check_served, refuse_unused, server_settings
+from engine.eval.served import check_served, refuse_unused, server_settings, settings_of_a_pair
 from engine.eval.settings import (
     METHOD_PREFIX,
-    OF_A_SERVER,
     OUTPUT,
     Given,
     Settings,
@@ -21,7 +20,7 @@ from engine.eval.settings import (
     in_short,
     method_parameters,
 )
-from engine.flags import DEFAULT_MODEL, OF_A_MODEL, engine_settings
+from engine.flags import DEFAULT_MODEL, engine_settings
 from engine.methods.spec import Chain, split_values
 from evalsuite.errors import choose
 from evalsuite.options import Options, flag
@@ -101,6 +100,8 @@ def plan_sweep(settings: Settings) -> Sweep:
             for suite in contexts:
                 suite.expect_compression(method)
         refuse_other_perplexity(folder, contexts[0])
+        if (method := contexts[0].options.longppl_scaling) and Chain.parse(method).needs_boundary:
+            raise InputError(f"LongPPL's evaluator scores whole windows, which {method} cannot")
         if settings.settle and contexts[0].can_settle:
             _check_settling(contexts, [spec for spec in models if spec.runs(contexts[0])])
     tables = {each[0].name: tables[each[0].name] for each in suites}
@@ -127,7 +128,7 @@ def _as_config(
         pair: dict[str, Any] = {"name": spec.name if spec.named else None}
         pair |= {key: spec.settings[key] for key in ("model", "adapter")} | {"scaling": spec.methods}
         pair |= {"suite": spec.only_suites and [name for name in spec.only_suites if name in suites]}
-        own = written(spec.given, (*OF_A_MODEL, *OF_A_SERVER))
+        own = written(spec.given, settings_of_a_pair(spec.is_served))
         pairs.append({key: value for key, value in pair.items() if value} | own)
     # One job's shard, and what it prints, are not part of the sweep.
     common = [each.name for each in settings_of(Settings) if each.group != OUTPUT and each.name != "shard"]

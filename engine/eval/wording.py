@@ -23,6 +23,8 @@ class Wording:
                 return match[0]
             name = match[1].replace("-", "_")
             given = self._given(name)
+            if not (given or self.in_python):
+                return match[0]  # as it was typed, if it is no flag of ours
             key = (given and given.key) or name
             if given and given.file:
                 from_file[f"`{key}`"] = given.file

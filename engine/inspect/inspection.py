@@ -7,13 +7,15 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from engine.api import Engine
 from engine.errors import InputError
+from engine.eval.api import plain
+from engine.eval.config import listed
 from engine.inspect.attention_figures import attention_figures
 from engine.inspect.findings import Findings, sampled_rows, score_text
 from engine.inspect.loss_figures import loss_figures
@@ -28,6 +30,7 @@ _LAST_TOKENS = 256
 _SHORTEST = 8  # tokens, a quarter of which hold one query
 _PANELS = 6
 _FORMATS = ("pdf", "svg", "png")
+_Method: TypeAlias = str | Callable[..., Any]  # a spec, or the function of a method of the user's
 
 
 class Inspection:
@@ -75,11 +78,11 @@ class Inspection:
 
 def inspect(
     engine: Engine,
-    scaling: str | Iterable[str],
+    scaling: _Method | Iterable[_Method],
     *,
     text: str | Iterable[int] | None = None,
     length: int | None = None,
-    baseline: str = "native",
+    baseline: _Method = "native",
     last_tokens: int | None = None,
     rows: int = 64,
     layers: Iterable[int] | None = None,
@@ -98,7 +101,9 @@ def inspect(
     ):
         if value is not None and not (isinstance(value, Integral) and value >= least):
             raise InputError(f"the {name} must be a whole number, at least {least}, not {value!r}")
-    named = [baseline, *([scaling] if isinstance(scaling, str) else scaling)]
+    named = [plain(baseline, "baseline"), *listed(plain(scaling, "scaling"))]
+    if others := [spec for spec in named if not isinstance(spec, str)]:
+        raise InputError(f"a method is a spec such as 'yarn:factor=4', or its function, not {others[0]!r}")
     specs = list(dict.fromkeys(str(Chain.parse(spec)) for spec in named))
     for spec in specs:
         engine.describe(spec)  # refuses bad parameters

@@ -17,7 +17,7 @@ from evalsuite.options import Options
 from evalsuite.results import describe_missing, group_by
 from evalsuite.sample_lines import values_of
 from evalsuite.samples import Record
-from evalsuite.stored_run import StoredRun
+from evalsuite.stored_run import StoredRun, repeats_a_suite
 from evalsuite.terminal import run_command
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str], prog: str = "longscore export") -> int:
 
 def _export(flags: argparse.Namespace) -> int:
     runs = {run: run.planned_records() for run in (folder.read() for folder in chosen_folders(flags))}
-    if len({run.manifest["suite"] for run in runs}) < len(runs):
+    if repeats_a_suite(runs):
         raise InputError(f"{flags.folder} holds several runs of one suite; name one of their folders")
     known = dict.fromkeys(record.task for records in runs.values() for record in records)
     tasks = {choose("task", name, known) for name in Options.of(vars(flags)).tasks or ()} or known

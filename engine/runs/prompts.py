@@ -10,6 +10,7 @@ from engine.errors import InputError
 from engine.eval.kept_commands import KeptCommand, kept_commands
 from engine.eval.samples import SuiteModel, keyed, summary_keys
 from engine.eval.sweep_model import SweepModel
+from engine.eval.wording import Wording
 from engine.language_model import LanguageModel
 from engine.runs.replay import NO_COMMAND, located, planned
 from evalsuite.contexts import Retrieval
@@ -21,7 +22,9 @@ from evalsuite.stored_run import StoredRun
 from evalsuite.summaries import kept_summaries
 from evalsuite.workload import Drafts
 
-_OF_SCORING = ("embedder", "reference")  # they shape no prompt, and may not be at hand
+# These shape no prompt, and what they name may not be at hand. Some are needed, and then any value will do.
+_OF_SCORING = ("embedder", "reference", "longppl_scaling")
+_ANY_VALUE = {"metric": "exact", "longppl": "none"}
 
 
 class NoPrompt(Exception):
@@ -74,21 +77,22 @@ class Prompts:
     def _build_once(self, command: KeptCommand, pair: dict[str, Any], record: Record) -> _Built | str:
         [(name, table)] = command.config["suite"].items()
         table = {key: value for key, value in table.items() if key not in _OF_SCORING}
-        table |= {"metric": "exact"} if "metric" in table else {}  # any will do, and its own may be a plug-in
+        table |= {key: value for key, value in _ANY_VALUE.items() if key in table}
         table |= {"context": record.context or "full"} if "context" in table or record.context else {}
         # Whether a tokenizer's code may run is for the reader to say, not for the folder.
         pair = pair | {"scaling": "native", "trust_remote_code": self._trust_remote_code}
         pair.pop("api_key_env", None)  # no server is asked
         config = {"suite": {name: table}, "pair": [pair]}
         if (key := json.dumps(config, default=str)) not in self._built:
+            wording = Wording(in_python=False)
             try:
-                self._built[key] = self._build(config, command.file, record.model)
+                self._built[key] = self._build(config, command.file, record.model, wording)
             except (InputError, SuiteError) as error:
-                self._built[key] = str(error)
+                self._built[key] = wording(str(error))
         return self._built[key]
 
-    def _build(self, config: dict[str, Any], file: Path, model: str) -> _Built:
-        sweep = planned(located(config, self._run.path, self._moved), file, self._run, {})
+    def _build(self, config: dict[str, Any], file: Path, model: str, wording: Wording) -> _Built:
+        sweep = planned(located(config, self._run.path, self._moved), file, self._run, {}, wording)
         [[suite]] = sweep.suites
         if isinstance(suite.context, Retrieval) and suite.context.retriever != "bm25":
             raise InputError(f"{suite.context} needs an embedder's weights, which this command never loads")

@@ -1,6 +1,7 @@
 """`longscore remove`: takes methods out of a run folder, for good or so that they can be done again."""
 
 import argparse
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,17 +27,18 @@ def _remove(flags: argparse.Namespace) -> None:
     top = RunFolder(flags.folder).path
     if other := next((f for f in folders if f.path not in (top, top / f.manifest()["suite"])), None):
         raise InputError(f"{top} holds several runs; name one, such as {other.path}")
+    counts = []
     for folder in folders:  # a damaged one is refused before any of them changes
-        folder.read()
+        counts.append(Counter((arm.model, arm.scaling) for arm, _ in folder.read().records))
         kept_commands(folder)
     _check_names(flags, [each for folder in folders for each in folder.manifest()["models"].items()])
-    for folder in folders:
+    for folder, samples in zip(folders, counts, strict=True):
         if names := removal.spellings_of(folder, flags.scaling, flags.model):
-            lines = removal.remove_samples(folder, names)
+            removal.remove_samples(folder, names)
             _remove_from_configs(folder, names)
             removal.remove_settings(folder, names)
             methods = ", ".join(sorted({spec for _, spec in names}))
-            print(f"Removed {methods} from {folder.path}: {lines:,} samples.")
+            print(f"Removed {methods} from {folder.path}: {sum(samples[name] for name in names):,} samples.")
 
 
 def _check_names(flags: argparse.Namespace, models: Sequence[tuple[str, Mapping[str, Any]]]) -> None:

@@ -12,6 +12,7 @@ from engine.eval.kept_commands import with_paths
 from engine.eval.settings import known_settings
 from engine.eval.start import check_together
 from engine.eval.sweep import Sweep, plan_sweep
+from engine.eval.wording import Wording
 from evalsuite import inputs
 from evalsuite.errors import choose
 from evalsuite.store import RunFolder
@@ -80,11 +81,14 @@ def located(config: Mapping[str, Any], run: Path, moved: Sequence[tuple[Path, st
     }
 
 
-def planned(config: Mapping[str, Any], file: Path, run: StoredRun, typed: Mapping[str, Any]) -> Sweep:
+def planned(
+    config: Mapping[str, Any], file: Path, run: StoredRun, typed: Mapping[str, Any], wording: Wording
+) -> Sweep:
     """With no folder to write to. It loads the plug-ins that `config` names, and reads the data."""
     stored = Config(config, str(file))
     stored.load_plugins()
-    check_together(settings := stored.overridden_by(Config(typed, as_flags=True), known_settings()))
+    wording.settings = settings = stored.overridden_by(Config(typed, as_flags=True), known_settings())
+    check_together(settings)
     sweep = plan_sweep(settings)
     protocols = (model.get("protocol", {}) for model in run.manifest["models"].values())
     # `quick` shapes its samples for a method with a boundary, which may not be among these.

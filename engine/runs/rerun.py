@@ -17,6 +17,7 @@ from engine.errors import InputError, NumericalError
 from engine.eval.cli import run_and_print
 from engine.eval.kept_commands import OF_THE_MACHINE, KeptCommand, kept_commands, versions
 from engine.eval.settings import Settings
+from engine.eval.wording import Wording
 from engine.methods.plugins import SOURCES, all_methods
 from engine.runs.replay import NO_COMMAND, add_moved_flag, chosen_folders, folder_parser, located, planned
 from evalsuite.errors import closest
@@ -43,11 +44,16 @@ def main(arguments: Sequence[str], prog: str = "longscore rerun") -> int:
     help = "the folder's servers that may be sent requests, and your key"
     parser.add_argument("--endpoint", nargs="+", default=[], metavar="URL", help=help)
     add_flags(parser, (each for each in settings_of(Settings) if each.name in OF_THE_MACHINE), as_text=True)
-    command = [*prog.split(), *arguments]
-    return run_command(lambda: _rerun(parser.parse_args(arguments), command), InputError, NumericalError)
+    command, wording = [*prog.split(), *arguments], Wording(in_python=False)
+    return run_command(
+        lambda: _rerun(parser.parse_args(arguments), command, wording),
+        InputError,
+        NumericalError,
+        wording=wording,
+    )
 
 
-def _rerun(flags: argparse.Namespace, command: Sequence[str]) -> int:
+def _rerun(flags: argparse.Namespace, command: Sequence[str], wording: Wording) -> int:
     top, out = RunFolder(flags.folder).path, Path(flags.out).expanduser()
     if out.resolve().is_relative_to(top.resolve()):
         raise InputError(f"--out must be a new folder, outside {top}")
@@ -65,7 +71,7 @@ def _rerun(flags: argparse.Namespace, command: Sequence[str]) -> int:
         for each in commands[run]:
             _announce(each)
             with _plugins_apart():
-                sweep = planned(each.config, each.file, run, typed)
+                sweep = planned(each.config, each.file, run, typed, wording)
                 settings = replace(sweep.settings, out=str(new.path))
                 status |= run_and_print(replace(sweep, settings=settings, folders=[new], command=command))
         if commands[run]:

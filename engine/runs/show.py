@@ -17,7 +17,7 @@ from evalsuite.errors import closest
 from evalsuite.options import Options, count, length_meanings
 from evalsuite.results import describe_missing, group_by
 from evalsuite.samples import Record
-from evalsuite.stored_run import StoredRun
+from evalsuite.stored_run import StoredRun, repeats_a_suite
 from evalsuite.terminal import console, run_command
 
 NO_PROMPT = 1  # the exit status when a prompt could not be built again as it ran
@@ -41,15 +41,21 @@ def main(arguments: Sequence[str], prog: str = "longscore show") -> int:
 
 def _show(flags: argparse.Namespace) -> int:
     runs = {run: run.planned_records() for run in (folder.read() for folder in chosen_folders(flags))}
+    named = repeats_a_suite(runs)
     runs = {run: records for run, records in _chosen(runs, flags).items() if records}
     if not runs:
         raise InputError(f"no sample of {flags.folder} fits all of those flags")
-    if flags.id:
-        return max(_print_samples(run, records, flags) for run, records in runs.items())
+    status = 0
     for run, records in runs.items():
-        _list(run, records, flags)
-    print("\nTo read one with its prompt, add --id ID, with its --tasks and --lengths.")
-    return 0
+        if named:
+            print(f"\nIn {run.path}:")
+        if flags.id:
+            status |= _print_samples(run, records, flags)
+        else:
+            _list(run, records, flags)
+    if not flags.id:
+        print("\nTo read one with its prompt, add --id ID, with its --tasks and --lengths.")
+    return status
 
 
 def _chosen(runs: dict[StoredRun, list[Record]], flags: argparse.Namespace) -> dict[StoredRun, list[Record]]:

@@ -121,8 +121,13 @@ class Entry:
 
     @property
     def protocol(self) -> dict[str, Any]:
-        """Less what changes no score: where the text lay, and whether outputs ran to their end."""
-        return {name: value for name, value in self._protocol.items() if name not in ("text", "full_outputs")}
+        """Less what changes no score: where a text or an evaluator lay, and --full-outputs."""
+        found = {
+            name: value for name, value in self._protocol.items() if name not in ("text", "full_outputs")
+        }
+        if rule := found.get("longppl"):  # each sample's key tokens are compared too
+            found["longppl"] = rule | {"evaluator": PurePosixPath(rule["evaluator"]).name}
+        return found
 
     @property
     def checkpoint(self) -> dict[str, Any]:
@@ -280,11 +285,12 @@ def _add_to(first: Entry, entry: Entry) -> None:
     for source, stored in entry.records.items():
         record = stored if entry.arm == first.arm else replace(stored, **first.arm._asdict())
         known = first.records.setdefault(source, record)
-        if known.has_run and record.has_run and known.key != record.key:
-            raise SuiteError(
-                f"{first.folder} and {entry.folder} hold {record.task} sample {record.id} with different "
-                "prompts or answers"
-            )
+        for name, meaning in {"key": "prompts or answers", "key_tokens": "key tokens"}.items():
+            if known.has_run and record.has_run and getattr(known, name) != getattr(record, name):
+                raise SuiteError(
+                    f"{first.folder} and {entry.folder} hold {record.task} sample {record.id} with different "
+                    f"{meaning}"
+                )
         is_sampled = any(each.each_draw[0].draw is not None for each in (known, record))
         if is_sampled and known is not record and first.sampling_seed != entry.sampling_seed:
             if first.looks.orders:

@@ -62,14 +62,21 @@ class Study:
                 scores |= _lost_overall(scores)
                 places |= {place: 0 for place in scores if place[0] == OVERALL}
         self._lengths = group_by(places, lambda place: place[0])
+        # Such a whole task is neither shown beside its length, nor tested again.
+        self._repeats = {(task, None) for task, its in self._lengths.items() if self._is_one_length(its)}
 
-    def lengths(self, task: str) -> list[Length]:
-        """Rising. None, the whole task, comes last where the suite has it."""
-        lengths = [length for _, length in self._lengths[task]]
+    def _is_one_length(self, places: Sequence[Place]) -> bool:
+        """Whether they are a whole task and its only length, with the same samples."""
+        counts = [[each[at].result.n if at in each else 0 for each in self.scores.values()] for at in places]
+        return sorted(length is None for _, length in places) == [False, True] and counts[0] == counts[1]
+
+    def lengths(self, task: str, with_repeats: bool = False) -> list[Length]:
+        """Rising. None, the whole task, comes last if the suite has it and it repeats no length."""
+        lengths = [at[1] for at in self._lengths[task] if with_repeats or at not in self._repeats]
         return self.suite.in_order(filter(None, lengths)) + [length for length in lengths if length is None]
 
-    def places(self, tasks: Sequence[str]) -> list[Place]:
-        return [(task, length) for task in tasks for length in self.lengths(task)]
+    def places(self, tasks: Sequence[str], with_repeats: bool = False) -> list[Place]:
+        return [(task, length) for task in tasks for length in self.lengths(task, with_repeats)]
 
     def longest(self, entry: Entry, task: str) -> Length:
         scored = [length for length in self.lengths(task) if length and (task, length) in self.scores[entry]]
@@ -191,6 +198,7 @@ class Study:
             found = inference.differences(
                 resampled.at(only) if only else resampled, self._resample(pair.baseline, theirs, look)
             )
+            found = {place: each for place, each in found.items() if place not in self._repeats}
             if not looks.margin:
                 return found
             return {place: replace(each, margin=looks.margin) for place, each in found.items()}

@@ -18,7 +18,7 @@ from evalsuite.report.effective_length import Threshold, effective_length_table
 from evalsuite.report.equal_cost import equal_cost_tables
 from evalsuite.report.formulas import Place
 from evalsuite.report.inference import Difference
-from evalsuite.report.metrics import in_points
+from evalsuite.report.metrics import in_points, is_perplexity
 from evalsuite.report.published import published_table
 from evalsuite.report.study import Differences, Study
 from evalsuite.report.table import Cell, Number, Table, score_cell
@@ -77,7 +77,7 @@ def _by_length(study: Study) -> Iterator[Table]:
 
 
 def _by_task(study: Study) -> Table | None:
-    places = [place for place in study.places(study.rows) if place[1] is None]
+    places = [place for place in study.places(study.rows, with_repeats=True) if place[1] is None]
     if study.headlines == study.tasks and any(any(study.lengths(task)) for task in study.tasks):
         return None
     rows = [[place[0], _counts(study, place), *score_cells(study, place).values()] for place in places]
@@ -89,7 +89,9 @@ def _all_scores(study: Study) -> Table:
     rows: list[list[Cell]] = []
     for entry in study.entries:
         scores, names = study.scores[entry], [entry.model, entry.arm.method]
-        for score in (scores[place] for place in study.places(study.rows) if place in scores):
+        for score in (
+            scores[place] for place in study.places(study.rows, with_repeats=True) if place in scores
+        ):
             row = score.result
             length = Number(row.length, "d") if isinstance(row.length, int) else row.length or ""
             counts = Number(row.n), *(Number(row.details.get(kind, 0)) for kind in ("failed", "missing"))
@@ -112,7 +114,9 @@ def _tests(
     note = correction_note(study)
     if len(baselines) == 1:
         note = f"Against {min(baselines)}. {note}"
-    if {"perplexity", "longppl"} & set(tasks):
+    if any(
+        is_perplexity(each.result) for tests in found.values() for at, each in tests.items() if at[0] in tasks
+    ):
         note += " Perplexity differs in percent, and lower is better."
     header = ["task", "method", "baseline", "length", "n", *TEST_COLUMNS]
     return Table(name, title, header, rows, note, keys=4, long=long)

@@ -41,6 +41,8 @@ class Suite(ABC):
     bins: ClassVar[Sequence[str]] = ()  # where lengths have names
     template_note = ""  # something unexpected that `read` did to the user's template
     bins_are_lengths: ClassVar[bool] = False  # each bin is one length, not a range of them
+    prompt_names: ClassVar[Sequence[str]] = ("builtin",)  # the values of --prompts that are not paths
+    reads_folder_names: ClassVar[bool] = False  # a data file's folder may tell its task or length
 
     def __init__(self, options: Options) -> None:
         """Checks the options. No file is read yet."""

@@ -30,6 +30,7 @@ class Custom(Suite):
     name = "custom"
     known_tasks = ()
     modes = ("likelihood",)
+    prompt_names = ()
     accepts = PROMPT_OPTIONS | {
         *("data", "data_revision", "fields", "answer_field", "length_bins"),
         *("template", "prompts", "system", "shots", "examples", "max_length", "stop", "metric"),

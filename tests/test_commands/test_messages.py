@@ -72,6 +72,7 @@ def test_each_command_suggests_its_own_flags(evaluate, evalsuite):
     assert_refused(evalsuite("score", "run", "--lenghts", "1k"), "Did you mean '--lengths'?")
     assert "Did you mean" not in evalsuite("score", "run", "--sed", "1").err
     assert "Did you mean" not in evaluate("--temperance", "1").err
+    assert_refused(evaluate("--top_p", "1"), "arguments: --top_p 1. Did you mean '--top-p'?")
 
 
 MISTAKES = [
@@ -132,6 +133,7 @@ def test_so_does_a_warning(evaluate, checkpoint, tmp_path, caplog):
         ({"suite": {"passkey": {"limit": -1}}}, "suite passkey: limit must be"),
         ({"scaling": {"native", "yarn"}}, "not a set"),
         ({"scaling": [lambda plan, ctx: plan]}, "is no method"),
+        ({"metric": lambda output, answers: 1}, "is no metric.*@metric"),
         ({"scaling": []}, "must be a value"),
         ({"eager": 1}, "true or false"),
     ],

@@ -102,6 +102,7 @@ CASES = {
         "passkey",
     ),
     "mrcr": (rows_of("a", files.mrcr_row()),),
+    "babilong": (lambda: write_rows(Path("data/qa1/1k.jsonl"), [files.babilong_row()]), *BUILTIN),
     "built": (lambda: Path(__file__).parents[1] / "fixtures/built_1", "--tasks", "boxes_cls_global"),
     "custom": (
         rows_of("a", {"q": "Q", "choices": ["a", "b"], "answer": "a"}),
@@ -113,6 +114,10 @@ CASES = {
         "likelihood",
     ),
 }
+
+
+def test_every_suite_has_a_case():
+    assert CASES.keys() == SUITES.keys()
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ class BABILong(Benchmark):
     accepts = PROMPT_OPTIONS | {"data", "lengths", "prompts", "max_length"}
     bins = LENGTHS
     bins_are_lengths = True
+    prompt_names = ("builtin", "bare")
+    reads_folder_names = True
 
     def _chosen_lengths(self) -> list[int]:
         """Their nominal sizes."""
@@ -71,6 +73,7 @@ class BABILong(Benchmark):
                 raise SuiteError(
                     f"both {splits[same[0]][0]} and {splits[same[1]][0]} hold {task} at {length}"
                 )
+        self._found_files = {str(file) for shards in splits.values() for file in shards}
         tasks = dict.fromkeys(split.task for split in splits)
         if bare:
             self._templates = BARE_TEMPLATES.load(None, tasks, may_fall_back=False)
