@@ -24,6 +24,11 @@ def score_name(task: str) -> str:
     return _SCORE_NAMES.get(task, f"{task} score")
 
 
+def tells_its_suite(study: Study, task: str) -> bool:
+    """As perplexity and LongPPL do, whose suite is named after one of them."""
+    return study.suite.name in (task, *study.suite.known_tasks)
+
+
 def length_cell(study: Study, place: Place) -> str:
     """Blank in a suite that has no lengths."""
     return study.suite.length_name(place[1]) if any(study.lengths(place[0])) else ""

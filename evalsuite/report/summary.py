@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from evalsuite.report.cells import score_cells
+from evalsuite.report.cells import score_cells, tells_its_suite
 from evalsuite.report.metrics import in_points
 from evalsuite.report.runs import Entry
 from evalsuite.report.study import Study, in_order
@@ -19,7 +19,8 @@ def summary_table(studies: Sequence[Study]) -> Table:
             place = task, study.lengths(task)[-1]
             length = study.suite.length_name(place[1]) if place[1] else ""
             words = [
-                study.suite.name * (len(studies) > 1 or task == OVERALL),
+                study.suite.name
+                * (task == OVERALL or (len(studies) > 1 and not tells_its_suite(study, task))),
                 task * (task != OVERALL),
                 length,
             ]

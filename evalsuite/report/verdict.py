@@ -6,7 +6,7 @@ They call a method better or worse only where a corrected test does.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from evalsuite.report.cells import score_name
+from evalsuite.report.cells import score_name, tells_its_suite
 from evalsuite.report.costs import costs, finished_at
 from evalsuite.report.equal_cost import unlike
 from evalsuite.report.formulas import Place
@@ -35,7 +35,7 @@ def verdict(study: Study) -> list[str]:
         tests = {
             pair: {at: each[at] for at in places if at in each} for pair, each in study.differences.items()
         }
-        name = score_name(task) + (f" on {study.suite.name}" if study.suite.name != task else "")
+        name = score_name(task) + f" on {study.suite.name}" * (not tells_its_suite(study, task))
         groups = group_by(filter(tests.get, tests), lambda pair: (not pair.same_model, pair.baseline))
         paragraphs = []
         for (of_models, baseline), pairs in sorted(groups.items(), key=lambda group: group[0][0]):

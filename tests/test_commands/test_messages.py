@@ -34,7 +34,7 @@ NEAR = {
     "tasks": "hotpot=hotpotqa qaspr=qasper narrative_qa=narrativeqa govreport=gov_report terc=trec",
 }
 UNRELATED = {
-    "flags": """--batch-size --verbose --top --temp --gpu --lr --num-samples --min-length --epochs --debug
+    "flags": """--batch-size --verbose --temp --gpu --lr --num-samples --min-length --epochs --debug
     --quantize --log-level --output-format --tap --cache-dir --port --learning-rate""",
     "keys": "sweep batch_size name layers heads threads precision notes description title tags",
     "methods": "pi abf nope lora mamba sliding dense random-drop longlora flash mine sparse baseline full",

@@ -84,7 +84,7 @@ def test_a_mean_over_samples_still_weighs_each_cell_by_its_whole_size():
         scored([[0] * 50, [100] * 50], "4needle", 8192),
     ]
     _, study = settled(suite("mrcr"), joined(parts))
-    overall = difference(study, ("overall", None))
+    overall = difference(study, ("overall", 8192))
     assert (overall.result.n < 200, overall.result.score, overall.value) == (True, 75, 50)
 
 

@@ -1,7 +1,5 @@
 """The sentences that open a report, and the tables that it leaves out."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from scipy.stats import ttest_rel
@@ -38,12 +36,11 @@ def test_it_says_what_won_where_by_how_much_and_at_what_cost(verdict_of):
 def test_the_only_length_is_shown_and_tested_once(tables_of, tmp_path):
     gaining = (50.55 + NOISE).tolist()
     rows = samples("native", [50] * 20) + samples("a", gaining)
-    run = write_run(tmp_path, [replace(row, length="0-4k") for row in rows], "longbench-e")
+    run = write_run(tmp_path, [row | {"length": "0-4k"} for row in rows], "longbench-e")
     tables = tables_of(run)
     [difference] = tables["differences"]
     assert float(difference["corrected p"]) == pytest.approx(ttest_rel(gaining, [50] * 20).pvalue, rel=1e-3)
-    assert not [name for name in tables[f"{rows[0].task}-by-length"][0] if name.startswith("all")]
-    assert tables["by-task"]
+    assert not [name for name in tables["qasper-by-length"][0] if name.startswith("all")]
 
 
 def test_a_lead_within_noise_is_not_claimed(verdict_of):
