@@ -1,4 +1,4 @@
-"""What `--context` gives a model in place of a prompt's whole context. See docs/suites.md."""
+"""What `--context` gives a model in place of a prompt's whole context. See docs/prompts.md."""
 
 import re
 from abc import ABC, abstractmethod

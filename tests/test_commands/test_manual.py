@@ -57,8 +57,8 @@ def users_folder(tmp_path, monkeypatch, checkpoint):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
     Path("book.txt").write_text(TEXT)
-    Path("reviews.csv").write_text(
-        "text,label\n" + "".join(f"Review {n} is short.,{'abc'[n % 3]}\n" for n in range(90))
+    write_rows(
+        Path("topics.jsonl"), [{"text": f"Item {n} is short.", "label": "abc"[n % 3]} for n in range(90)]
     )
     Path("mine.csv").write_text("context,question,answer\nIt is red.,What colour?,red\n")
     write_rows(
