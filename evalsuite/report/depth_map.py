@@ -51,8 +51,10 @@ def depth_map(study: Study, task: str) -> Iterator[Picture]:
                 color = "white" if value < 55 else "black"
                 axes.text(column + 0.5, row + 0.5, text, color=color, ha="center", va="center", size=7)
         label, window = length_axis(study, entry, lengths)
-        if window:
-            mark_window(axes, sum(int(length or 0) <= window for length in lengths), color="#D55E00")
+        inside = sum(int(length or 0) <= (window or 0) for length in lengths)
+        # A mark on the map's edge would pass a distant window off as the first or last length.
+        if window and (0 < inside < len(lengths) or window in lengths):
+            mark_window(axes, inside, color="#D55E00")
         names = [one_line(study.suite.length_name(length)) for length in lengths]
         axes.set_xticks(np.arange(len(lengths)) + 0.5, names, size=7)
         axes.set_yticks(np.arange(len(depths)) + 0.5, depths)
