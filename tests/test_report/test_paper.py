@@ -97,6 +97,17 @@ def test_a_partial_aggregate_is_marked_and_its_few_depths_are_binned(studies_of,
     assert [text.get_text() for text in axes.texts[:4]] == ["50", "*50", "50", "*50"]
 
 
+@pytest.mark.parametrize(("window", "places"), [(512, []), (1024, [1]), (3000, [1]), (4096, [2]), (8192, [])])
+def test_a_depth_map_marks_the_window_only_among_its_lengths(studies_of, tmp_path, window, places):
+    rows = []
+    for length in (1024, 4096):
+        for depth in (0, 1):
+            rows += samples("native", [50], "passkey", length, first=depth, depth=float(depth))
+    [study] = studies_of(write_run(tmp_path, rows, "passkey", window=window))
+    axes, _ = first(depth_map(study, "passkey")).figure.axes
+    assert [text.get_position()[0] for text in axes.texts if text.get_text() == "trained window"] == places
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
 @pytest.mark.parametrize(("columns", "flags"), [("onecolumn", []), ("twocolumn", ["--intervals"])])
