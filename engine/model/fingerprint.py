@@ -17,6 +17,7 @@ from xxhash import xxh3_128
 
 from engine.errors import InputError
 from engine.model.hub import reading
+from engine_kernels.user_cache import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +77,7 @@ def _remembered_digest(path: Path, failures: list[OSError]) -> str:
     status = path.stat()
     if status.st_size <= _PART_BYTES:  # quick to read again
         return _digest(path, status)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longscore"
-    entry = cache / "digests" / xxh3_128(_identity(path, status)).hexdigest()
+    entry = cache_folder() / "digests" / xxh3_128(_identity(path, status)).hexdigest()
     with suppress(OSError):
         if re.fullmatch(rb"[0-9a-f]{32}", kept := entry.read_bytes()):  # or its writing was cut short
             return kept.decode()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.errors import InputError
-from engine.methods.facets import PROMPT, Dependence, Pieces, dependence_of
+from engine.methods.facets import PROMPT, Pieces
 from engine.methods.positions.attention_input import with_new_state
 from engine.methods.positions.compare import share_equal, simplified
 from engine.methods.positions.plan import Context, Plan, unrotated, unscaled, windowed
@@ -93,7 +93,7 @@ def written_plans(config: ModelConfig, chain: Chain, prompt_len: int, total_len:
             told = config.kv_sources.get(index, index)  # queries must be positioned as the keys were
             ctx = _WatchedContext(**vars(context(config, chain, prompt_len, total_len, told)))
             plan = _layer_plan(config, chain, index, ctx)
-            if dependence_of(plan) is Dependence.INDICES and ctx.stand_for_all_layers():
+            if not plan.attend and ctx.stand_for_all_layers():
                 reusable[layer.mixer] = plan
         yield replace(plan, attend=with_new_state(plan.attend)) if plan.attend else plan
 

@@ -20,7 +20,7 @@ from engine.runtime.core import EngineCore
 from engine.runtime.intake import Intake
 from engine.runtime.jobs import ScoredStates
 from engine.runtime.loop import survivable
-from engine_kernels.reference import capped
+from engine_kernels.attention import capped
 
 ROWS_AT_ONCE = 16  # each needs its whole logits
 ROUND_BYTES = 64 << 20  # of hidden states, which wait on the host until the other side has run

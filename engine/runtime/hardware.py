@@ -4,7 +4,7 @@ import torch
 
 from engine.errors import InputError, unknown_name
 from engine.model.checkpoint import Checkpoint
-from engine.model.config import ModelConfig, MoESpec
+from engine.model.config import ModelConfig
 from engine.model.tensor_parallel import SINGLE_RANK, TensorParallel
 from engine.model.weights import stored_dtype
 from engine_kernels.contract import BackendUnavailable
@@ -33,14 +33,11 @@ def backend_for(
     # Kernels that are built for the largest heads run smaller ones too.
     spec = max((config.attention, *config.attention_layers.values()), key=lambda each: each.head_dim)
     shape = len(tp.local_heads(spec)), len(tp.local_kv_heads(spec)), spec.head_dim
-    experts = any(isinstance(layer.feed_forward, MoESpec) for layer in config.layers)
     head_norms = any(each.qk_norm for each in config.attention_layers.values())
     delta_shape = tp.local_shape(config.delta_net) if config.delta_net else None
+    target = Target(device, dtype, *shape, config.has_experts, head_norms, delta_shape)
     try:
-        return select_backend(
-            name,
-            Target(device, dtype, *shape, experts=experts, head_norms=head_norms, delta_shape=delta_shape),
-        )
+        return select_backend(name, target)
     except BackendUnavailable as error:
         raise InputError(str(error)) from error
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from engine.cache.specs import LayerGroup, Lifetimes, StateSpec, layer_groups
 from engine.errors import InputError
 from engine.methods.compression import Compression
-from engine.methods.facets import Dependence, dependence_of
 from engine.methods.positions.plan import Context, Plan
 from engine.methods.positions.values import key_maps
 from engine.methods.spec import Chain
@@ -58,8 +57,8 @@ class RequestPlan:
 
     @cached_property
     def keeps_state(self) -> bool:
-        """Whether a method may remember earlier tokens in a place other than the cache."""
-        return any(dependence_of(plan) is not Dependence.INDICES for plan in self.layers)
+        """Whether a method has an attention function, which may remember earlier tokens outside the cache."""
+        return any(plan.attend for plan in self.layers)
 
     @cached_property
     def num_rotations(self) -> int:

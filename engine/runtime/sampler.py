@@ -30,7 +30,7 @@ from engine.runtime.batch import (
     Targets,
 )
 from engine.runtime.random_tokens import draw, probabilities, random_bits
-from engine_kernels.reference import capped
+from engine_kernels.attention import capped
 
 WHOLE_ROWS = 32  # the most rows whose whole logits exist at once
 

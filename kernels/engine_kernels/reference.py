@@ -1,4 +1,7 @@
-"""Every operation in plain PyTorch: the definition of the contract and the reference for each kernel."""
+"""Every operation in plain PyTorch: the definition of the contract and the reference for each kernel.
+
+The long definitions are in `attention.py` and `delta_net.py`.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from engine_kernels import attention
 from engine_kernels.contract import (
     CLAMPED_SWIGLU,
     NO_SLOT,
@@ -42,7 +46,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
 HEAD_SLICE = 2048
-_TILE_TOKENS, _TILE_KEYS = 256, 512
 _TABLE_STEP = 512  # pages
 
 
@@ -195,7 +198,7 @@ class Backend:
 
     def _tile_rows(self, group: int) -> int:
         """The most rows in a tile, where `group` query heads share each KV head."""
-        return _TILE_TOKENS * group
+        return attention.TILE_TOKENS * group
 
     def _batch_fields(self, rows: KeyBounds) -> dict[str, Any]:
         table = rows.pages if isinstance(rows.pages, Tensor) else page_table(rows.pages)
@@ -224,26 +227,7 @@ class Backend:
 
         A token that sees no key gives 0 and -inf.
         """
-        out = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
-        lse = torch.full(q.shape[:2], -math.inf, dtype=torch.float32, device=q.device)
-        kv_heads = keys.shape[2]
-        group = q.shape[1] // kv_heads
-        for request, first_row, end_row in batch.tiles.tolist():
-            rows = slice(first_row // group, end_row // group)
-            queries = q[rows].float().unflatten(1, (kv_heads, -1)) * scale
-            # A token that sees no key must not bring in slots that were never stored.
-            lo, hi = batch.lo[rows], batch.hi[rows]
-            key_end = int(hi.where(lo < hi, 0).max())
-            for key in range(int(lo.where(lo < hi, key_end).min()), key_end, _TILE_KEYS):
-                j = torch.arange(key, min(key + _TILE_KEYS, key_end), device=q.device)
-                slots = batch.page_table[request, j // PAGE], j % PAGE
-                scores = torch.einsum("tkgd,jkd->tkgj", queries, keys[slots].float()).flatten(1, 2)
-                scores = _adjusted(scores, batch, request, rows, j)
-                part_lse = scores.logsumexp(-1)
-                weights = _weights(scores, part_lse[..., None]).unflatten(1, (kv_heads, -1))
-                part = torch.einsum("tkgj,jkd->tkgd", weights, values[slots].float()).flatten(1, 2)
-                out[rows], lse[rows] = self.merge(out[rows], lse[rows], part, part_lse)
-        return out.to(q.dtype), lse
+        return attention.attend(q, keys, values, batch, scale)
 
     def prepare_for_blocks(self, rows: KeyBounds) -> PreparedBounds:
         """As `prepare`, for `attend_blocks` and `top_blocks`. Each token is a tile, padding included."""
@@ -257,25 +241,7 @@ class Backend:
         self, q: Tensor, keys: Tensor, values: Tensor, batch: PreparedBounds, chosen: BlockList, scale: float
     ) -> tuple[Tensor, Tensor]:
         """As `attend`, over only those keys within a token's bounds that are in its list of blocks."""
-        out = torch.zeros(q.shape, dtype=torch.float32, device=q.device)
-        lse = torch.full(q.shape[:2], -math.inf, dtype=torch.float32, device=q.device)
-        kv_heads, heads = keys.shape[2], q.shape[1]
-        for index, first in enumerate(range(0, len(q), chosen.query_block)):
-            rows, request = slice(first, first + chosen.query_block), int(batch.tiles[first, 0])
-            start, end = int(batch.lo[rows].min()), int(batch.hi[rows].max())
-            if start >= end:
-                continue
-            j = torch.arange(start, end, device=q.device)
-            is_listed = _listed(chosen, index, j, end)
-            slots = batch.page_table[request, j // PAGE], j % PAGE
-            queries = q[rows].float().unflatten(1, (kv_heads, -1)) * scale
-            scores = torch.einsum("tkgd,jkd->tkgj", queries, keys[slots].float()).flatten(1, 2)
-            scores = _adjusted(scores, batch, request, rows, j)
-            scores.masked_fill_(~is_listed.repeat_interleave(heads // len(is_listed), 0), -math.inf)
-            lse[rows] = scores.logsumexp(-1)
-            weights = _weights(scores, lse[rows, :, None]).unflatten(1, (kv_heads, -1))
-            out[rows] = torch.einsum("tkgj,jkd->tkgd", weights, values[slots].float()).flatten(1, 2)
-        return out.to(q.dtype), lse
+        return attention.attend_blocks(q, keys, values, batch, chosen, scale)
 
     def token_scores(
         self, call: AttentionCall, request: int, token: int, j: Tensor, kv_heads: int, scale: float
@@ -289,9 +255,9 @@ class Backend:
         heads = torch.arange(kv_heads, device=j.device).repeat_interleave(len(j))
         k, _ = self.read_entries(call.keys, call.values, slots, heads, q.shape[1])
         scores = q.unflatten(0, (kv_heads, -1)) @ k.float().unflatten(0, (kv_heads, -1)).mT
-        scores = _adjusted(scores.flatten(0, 1)[None], batch, request, slice(token, token + 1), j)[0]
+        scores = attention.adjusted(scores.flatten(0, 1)[None], batch, request, slice(token, token + 1), j)[0]
         if chosen:
-            is_listed = _listed(chosen, token // chosen.query_block, j, int(j.max()) + 1)
+            is_listed = attention.listed(chosen, token // chosen.query_block, j, int(j.max()) + 1)
             scores.masked_fill_(~is_listed.repeat_interleave(len(q) // len(is_listed), 0), -math.inf)
         return scores
 
@@ -304,19 +270,7 @@ class Backend:
         A tie goes to the later block. `summaries` is [pages, PAGE_SUMMARIES, 2, head size]: each channel's
         least and largest key, for each of a page's blocks in turn. The last block needs none.
         """
-        blocks = torch.zeros(len(q), 1, count, dtype=torch.int32, device=q.device)
-        counts = torch.zeros_like(blocks[:, :, 0])
-        signed = torch.stack([q.float().clamp(max=0).sum(1), q.float().clamp(min=0).sum(1)], 1)
-        for token, (lo, hi) in enumerate(zip(batch.lo.tolist(), batch.hi.tolist(), strict=True)):
-            if lo < hi:
-                last = (hi - 1) // key_block
-                others = torch.arange(last - 1, lo // key_block - 1, -1, device=q.device)
-                pages = batch.page_table[batch.tiles[token, 0], others * key_block // PAGE]
-                bounds = (summaries[pages, others % (PAGE // key_block)].float() * signed[token]).sum((1, 2))
-                best = others[bounds.argsort(descending=True, stable=True)[: count - 1]]
-                blocks[token, 0, : len(best) + 1] = F.pad(best, (0, 1), value=last)
-                counts[token] = len(best) + 1
-        return BlockList(blocks, counts, 1, key_block)
+        return attention.top_blocks(q, summaries, batch, key_block, count)
 
     def weight_sums(self, q: Tensor, lse: Tensor, keys: Tensor, rows: KeyBounds, scale: float) -> Tensor:
         """The attention that each key receives: exp(score - lse), summed over the tokens and the query heads.
@@ -324,28 +278,12 @@ class Backend:
         `rows` are of one request. `lse` [tokens, heads] may be of more keys than `rows` hold.
         The result is float32 [KV heads, keys], up to the largest `hi`.
         """
-        count, kv_heads = int(rows.hi.max()), rows.kv_heads
         batch = PreparedBounds(**self._batch_fields(rows), tiles=torch.empty(0))
-        sums = lse.new_zeros(kv_heads, count)
-        for first in range(0, len(q), _TILE_TOKENS):
-            tokens = slice(first, first + _TILE_TOKENS)
-            queries, key_end = (
-                q[tokens].float().unflatten(1, (kv_heads, -1)) * scale,
-                int(rows.hi[tokens].max()),
-            )
-            for key in range(int(rows.lo[tokens].min()), key_end, _TILE_KEYS):
-                j = torch.arange(key, end := min(key + _TILE_KEYS, key_end), device=q.device)
-                k = keys[batch.page_table[0, j // PAGE], j % PAGE].float()
-                scores = torch.einsum("tkgd,jkd->tkgj", queries, k).flatten(1, 2)
-                weights = _weights(_adjusted(scores, batch, 0, tokens, j), lse[tokens, :, None])
-                sums[:, key:end] += weights.unflatten(1, (kv_heads, -1)).sum((0, 2))
-        return sums
+        return attention.weight_sums(q, lse, keys, rows, batch, scale)
 
     def merge(self, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
         """Attention over the union of two disjoint sets of keys."""
-        lse = torch.logaddexp(lse_a, lse_b)
-        out = _weights(lse_a, lse)[..., None] * out_a + _weights(lse_b, lse)[..., None] * out_b
-        return out.to(out_a.dtype), lse
+        return attention.merge(out_a, lse_a, out_b, lse_b)
 
     def state_specs(self, shape: DeltaShape) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """The shape and dtype of one slot in each tensor of `RecurrentStates`."""
@@ -380,7 +318,7 @@ class Backend:
         target_logits = torch.zeros(len(targets), dtype=torch.float32, device=targets.device)
         slice_of_target, normalisers = targets // HEAD_SLICE, []
         for index, rows in enumerate(head):
-            logits = capped(self.linear(hidden, rows).float(), softcap)
+            logits = attention.capped(self.linear(hidden, rows).float(), softcap)
             columns = (targets % HEAD_SLICE).clamp(max=logits.shape[1] - 1)
             picked = logits.gather(1, columns[:, None])[:, 0]
             target_logits = picked.where(slice_of_target == index, target_logits)
@@ -411,35 +349,6 @@ def page_table(block_tables: Sequence[Sequence[int]], least_width: int = 0) -> T
     return torch.from_numpy(table)
 
 
-def capped(scores: Tensor, softcap: float | None) -> Tensor:
-    return scores if softcap is None else softcap * torch.tanh(scores / softcap)
-
-
 def _store(pages: Tensor, slots: Tensor, rows: Tensor) -> None:
     stored = slots != NO_SLOT
     pages.flatten(0, 1)[slots[stored]] = rows[stored]
-
-
-def _listed(chosen: BlockList, index: int, j: Tensor, end: int) -> Tensor:
-    """[lists, keys]: whether the lists of one block of queries hold each of the keys `j`, all below `end`."""
-    blocks, counts = chosen.blocks[index].long(), chosen.counts[index, :, None]
-    spare = (end - 1) // chosen.key_block + 1
-    blocks = blocks.where(torch.arange(blocks.shape[1], device=j.device) < counts, spare)
-    is_listed = j.new_zeros(len(blocks), spare + 1, dtype=torch.bool)
-    return is_listed.scatter_(1, blocks.clamp(max=spare), True)[:, j // chosen.key_block]
-
-
-def _adjusted(scores: Tensor, batch: PreparedBounds, request: int, rows: slice, j: Tensor) -> Tensor:
-    """Scores [tokens, heads, keys] after the soft cap, ALiBi and the bounds."""
-    scores = capped(scores, batch.softcap)
-    if alibi := batch.alibi:
-        key_positions = j if alibi.key_positions is None else alibi.key_positions[request, j]
-        scores -= alibi.slopes[request, :, None] * (alibi.query_positions[rows, None, None] - key_positions)
-    return scores.masked_fill_(
-        (j < batch.lo[rows, None, None]) | (j >= batch.hi[rows, None, None]), -math.inf
-    )
-
-
-def _weights(scores: Tensor, lse: Tensor) -> Tensor:
-    # An empty row would give exp(-inf + inf).
-    return (scores - lse.masked_fill(lse == -math.inf, 0)).exp()

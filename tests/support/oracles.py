@@ -9,7 +9,7 @@ import torch
 
 from engine.check.model import auto_class
 from engine.runtime.sampler import Sampler
-from engine_kernels.reference import capped
+from engine_kernels.attention import capped
 
 
 def hf_model(folder):

@@ -41,26 +41,21 @@ def priorities(rule: Eviction, x: EvictionInput, budget: int, backend: Backend) 
             "Raise keep, or set tokens"
         )
     if rule.scope != "head":
-        scores.masked_fill_(_highest(scores, share_of(budget, rule.floor)), math.inf)
+        scores.masked_fill_(kept_by_head(scores, share_of(budget, rule.floor)), math.inf)
     return scores
 
 
-def kept_by_head(scores: Tensor, budget: int) -> Tensor:
-    """Which entries stay if each head has the budget to itself."""
-    return _highest(scores, budget)
-
-
-def kept_by_sharing(scores: Tensor, total: int) -> Tensor:
-    """Which entries stay if all the heads share so many. `scores` is [heads, tokens]."""
-    by_token = scores.T.reshape(1, -1)
-    return _highest(by_token, total).view(scores.T.shape).T
-
-
-def _highest(scores: Tensor, count: int) -> Tensor:
-    """A mask of exactly `count` scores in each row."""
+def kept_by_head(scores: Tensor, count: int) -> Tensor:
+    """Which entries stay if each head keeps exactly `count`. `scores` is [heads, tokens]."""
     if count >= scores.shape[1]:
         return torch.ones_like(scores, dtype=torch.bool)
     least = scores.topk(count, sorted=False).values.amin(1, keepdim=True)
     above, tied = scores > least, scores == least
     later_ties = tied.sum(1, keepdim=True) - tied.cumsum(1)
     return above | (tied & (later_ties < count - above.sum(1, keepdim=True)))
+
+
+def kept_by_sharing(scores: Tensor, total: int) -> Tensor:
+    """Which entries stay if all the heads share so many."""
+    by_token = scores.T.reshape(1, -1)
+    return kept_by_head(by_token, total).view(scores.T.shape).T

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from engine.model.assembly.reader import copied
 from engine.model.config import DeltaNetSpec, ModelConfig
 from engine.model.families.names import WeightNames
 from engine.model.layers.delta_net import DeltaNet
@@ -63,6 +64,4 @@ def build_delta_net(
     )
     projection = torch.cat([of_value_heads(z), *channels(*qkv), of_value_heads(b), of_value_heads(a)])
     out = take(f"{at}.out_proj.weight", hidden, values)[:, tp.shard(values)]
-    return DeltaNet(
-        backend.pack(projection), weights, backend.pack(out.clone(memory_format=torch.contiguous_format))
-    )
+    return DeltaNet(backend.pack(projection), weights, backend.pack(copied(out)))

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from engine.methods.positions.values import PlanValues
 from engine.model.config import AttentionSpec
-from engine_kernels.reference import Backend, capped
+from engine_kernels.attention import capped
+from engine_kernels.reference import Backend
 
 NO_TOKEN = -1  # marks an entry that is only padding, or has been evicted. No band holds it
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +42,13 @@ from engine.runtime.state_runs import state_runs
 from engine_kernels.contract import NO_SLOT
 
 
+class _OwnCache(NamedTuple):
+    """What a request holds beside its ordinary pages and its context, by layer."""
+
+    live: dict[int, LiveEntries]
+    tables: dict[int, HeadTables]
+
+
 class CompressingRunner(ModelRunner):
     def __init__(
         self, decoder: Decoder, planner: Planner, cache: CacheConfig, recorder: Recorder | None = None
@@ -51,8 +59,7 @@ class CompressingRunner(ModelRunner):
         self._prefill: ContextPrefill | None = None
         self._state_slots = count(cache.num_states)  # one for each prefill
         self._contexts: dict[int | None, KeptContext] = {}
-        self._live: dict[int, dict[int, LiveEntries]] = {}  # by request, then by layer
-        self._tables: dict[int, dict[int, HeadTables]] = {}  # likewise
+        self._own: dict[int, _OwnCache] = {}  # by request
         self._stopwatch = Stopwatch()  # of choosing keys
         # By layer, for steps of these contexts and sizes. Most decode steps are like the one before.
         self._kept_calls: dict[int, list[KeptCall | None]] = {}
@@ -84,24 +91,25 @@ class CompressingRunner(ModelRunner):
 
     def _start(self, chunk: Chunk) -> None:
         context, total_len = self._contexts[chunk.context_id], chunk.plan_key.total_len
-        self._live[chunk.id] = {
-            layer: each.for_request(self._stopwatch) for layer, each in context.live.items()
-        }
-        self._tables[chunk.id] = {
-            layer: HeadTables.allocate(each, self._pools[self._groups[layer]], total_len)
+        live = {layer: each.for_request(self._stopwatch) for layer, each in context.live.items()}
+        tables = {
+            layer: HeadTables.allocate(each, self._pool_of(layer), total_len)
             for layer, each in context.paged.items()
         }
+        self._own[chunk.id] = _OwnCache(live, tables)
         # Only now, so that the pages are released even if this runs out of memory.
-        for layer, tables in self._tables[chunk.id].items():
-            tables.copy_last_page(self._pools[self._groups[layer]])
+        for layer, each in tables.items():
+            each.copy_last_page(self._pool_of(layer))
 
     def _forget(self, id: int) -> None:
-        del self._live[id]
-        for layer, tables in self._tables.pop(id).items():
-            self._pools[self._groups[layer]].release(tables.own)
+        for layer, tables in self._own.pop(id).tables.items():
+            self._pool_of(layer).release(tables.own)
+
+    def _pool_of(self, layer: int) -> KeptPool:
+        return self._pools[self._groups[layer]]
 
     def _hidden_states(self, batch: Batch, probes: StepProbes) -> Tensor:
-        for id in self._live.keys() - batch.running:
+        for id in self._own.keys() - batch.running:
             self._forget(id)
         first_rows = accumulate(batch.sizes, initial=0)
         starting = [
@@ -111,10 +119,10 @@ class CompressingRunner(ModelRunner):
         ]
         for _, chunk in starting:
             self._start(chunk)
-        if self._graphed and batch.is_decode and not any(self._live[id] for id in batch.columns.ids):
+        if self._graphed and batch.is_decode and not any(self._own[id].live for id in batch.columns.ids):
             hidden = self._graphed_step(batch, probes, self._graphed)
         else:
-            metadata = self._layers_metadata(batch, batch.chunks, probes)
+            metadata = self._layers_metadata(batch, batch.chunks, probes, is_graphed=False)
             hidden = self._forward(ModelInput(self._tokens(batch), metadata))
         for row, chunk in starting:
             # The context's last token is fed again only to take this row. Its true state saw the whole cache.
@@ -130,21 +138,21 @@ class CompressingRunner(ModelRunner):
             for offset, token in enumerate(chunk.tokens)
         ]
         padding = padded_size(len(chunks)) - len(chunks)
-        metadata = self._layers_metadata(batch, chunks + chunks[-1:] * padding, probes, padding)
+        metadata = self._layers_metadata(batch, chunks + chunks[-1:] * padding, probes, is_graphed=True)
         return forward(ModelInput(self._tokens(batch, padding), metadata))[: len(chunks)]
 
     def _layers_metadata(
-        self, batch: Batch, chunks: Sequence[Chunk], probes: StepProbes, padding: int | None = None
+        self, batch: Batch, chunks: Sequence[Chunk], probes: StepProbes, is_graphed: bool
     ) -> list[LayerMetadata]:
-        """`chunks` are the batch's, as attention takes them. A graph's last `padding` store nothing."""
-        decoder, num_runs, padding = self._decoder, 0 if padding is None else len(chunks), padding or 0
-        real = len(chunks) - padding
+        """`chunks` are the batch's, as attention takes them. Those that only pad a graph store nothing."""
+        decoder, real = self._decoder, sum(batch.sizes) if is_graphed else len(chunks)
+        padding, num_runs = len(chunks) - real, len(chunks) if is_graphed else 0
         states = [self._requests[chunk.id] for chunk in chunks]
         if self._kept_calls_are_for != (form := [(chunk.context_id, len(chunk.tokens)) for chunk in chunks]):
             self._kept_calls, self._kept_calls_are_for = {}, form
         # Layers share their metadata only if the same requests have head tables in them.
         tables = [
-            [self._tables[chunk.id].get(layer) for chunk in chunks] for layer in range(len(self._alike))
+            [self._own[chunk.id].tables.get(layer) for chunk in chunks] for layer in range(len(self._alike))
         ]
         alike = first_equal(zip(self._alike, (tuple(map(bool, each)) for each in tables), strict=True))
         built: dict[int, tuple[list[Span], list[BandKey], AttentionMetadata, SelectedCalls]] = {}
@@ -164,7 +172,7 @@ class CompressingRunner(ModelRunner):
                 calls = SelectedCalls(spans, bands, spec, decoder.tp, self._stopwatch)
                 built[layer] = spans, bands, replace(metadata, only_selected=all(tables[layer])), calls
             spans, bands, metadata, calls = built[source]
-            selected = calls.of_layer(self._pools[group], [*tables[layer][:real], *[None] * padding])
+            selected = calls.of_layer(self._pool_of(layer), [*tables[layer][:real], *[None] * padding])
             kept = self._kept(chunks, spans, bands, layer)
             metadata = probes.added_to(metadata, layer, self._contexts)
             live = self._live_calls(chunks, spans, bands, layer, probes)
@@ -183,7 +191,7 @@ class CompressingRunner(ModelRunner):
 
     def _in_pages(self, span: Span, chunk: Chunk, layer: int) -> Span:
         """The span with only the keys that it reads from its ordinary pages."""
-        reads_none = layer in self._live[chunk.id] or layer in self._tables[chunk.id]
+        reads_none = layer in self._own[chunk.id].live or layer in self._own[chunk.id].tables
         return span._replace(
             values=span.values.from_key(chunk.end if reads_none else chunk.plan_key.boundary)
         )
@@ -194,7 +202,7 @@ class CompressingRunner(ModelRunner):
         is_constant = all(span.plan.bands == (Band(),) and span.plan.slopes is None for span in spans)
         if is_constant and layer in self._kept_calls:
             return self._kept_calls[layer]
-        pool, spec = self._pools[self._groups[layer]], self._decoder.config.attention_layers[layer]
+        pool, spec = self._pool_of(layer), self._decoder.config.attention_layers[layer]
         kept = [self._contexts[chunk.context_id].layers[layer] for chunk in chunks]
         calls = [pool.call(band, spans, kept, spec, self._decoder.tp) for band in bands]
         self._kept_calls |= {layer: calls} if is_constant else {}
@@ -210,10 +218,8 @@ class CompressingRunner(ModelRunner):
     ) -> list[LiveCall]:
         calls = []
         for chunk, span, end_row in zip(chunks, spans, accumulate(span.size for span in spans), strict=True):
-            live, tokens = (
-                self._live[chunk.id].get(layer),
-                min(span.size, chunk.end - chunk.plan_key.boundary),
-            )
+            live = self._own[chunk.id].live.get(layer)
+            tokens = min(span.size, chunk.end - chunk.plan_key.boundary)
             if live and tokens:
                 values = span.last(tokens).values
                 places = [bands.index(BandKey(*band)) for band in values.bands]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from engine.model.decoder import Decoder
 from engine.runtime.batch import Batch, Targets
-from engine_kernels.reference import capped
+from engine_kernels.attention import capped
 
 _ROWS_AT_ONCE = 32
 

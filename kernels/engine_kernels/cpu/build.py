@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from engine_kernels.contract import PAGE, BackendUnavailable
+from engine_kernels.user_cache import cache_folder
 
 HEAD_ALIGN = 16  # the widest vector, in float32 lanes
 
@@ -38,10 +39,6 @@ def supported_targets() -> list[str]:
         best = "avx512-bf16"
     targets = list(_TARGET_FLAGS)
     return targets[targets.index(best) :]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longscore"
 
 
 @functools.cache

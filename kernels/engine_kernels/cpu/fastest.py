@@ -9,7 +9,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from engine_kernels.cpu.build import cache_folder
+from engine_kernels.user_cache import cache_folder
 
 Packer: TypeAlias = Callable[[Tensor], Callable[[Tensor], Tensor]]  # from a weight to its linear layer
 

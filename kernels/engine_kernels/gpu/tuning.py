@@ -19,6 +19,7 @@ import torch
 
 from engine_kernels.contract import PAGE
 from engine_kernels.gpu.tiles import Gpu, Tile
+from engine_kernels.user_cache import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,7 @@ def tuned_gpu(device: torch.device) -> Gpu:
 
 
 def table_path() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "longscore"
-    return Path(os.environ.get(TABLE_VARIABLE) or cache / "gpu-tuning.json")
+    return Path(os.environ.get(TABLE_VARIABLE) or cache_folder() / "gpu-tuning.json")
 
 
 def card_name(device: torch.device) -> str:
