@@ -1,6 +1,6 @@
-"""Run language models on long contexts under any positional scaling.
+"""Run language models on long contexts under any positional scaling, cache compression or sparse attention.
 
-The names in `__all__` are the public API (docs/api.md). Every submodule but `harness` is private.
+The public API (docs/api.md) is `__all__`, here and in `engine.eval`, `engine.inspect` and `engine.harness`.
 """
 
 import sys

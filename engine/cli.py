@@ -7,7 +7,7 @@ from evalsuite import __version__
 from evalsuite.near_misses import closest
 
 _VERBS = {
-    "eval": "run models under positional methods, and score them",
+    "eval": "run models under long-context methods, and score them",
     "report": "compare runs: intervals, paired tests, tables and figures",
     "score": "score a run folder, or another program's predictions",
     "show": "list a run's failures, or print a sample with its prompt",

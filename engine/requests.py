@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-MOST_TOP_LOG_PROBS = 100  # for each token, so that nothing of size tokens x vocabulary can be asked for
+_MOST_TOP_LOG_PROBS = 100  # for each token, so that nothing of size tokens x vocabulary can be asked for
 
 StopReason = Literal["stop_id", "stop_string", "answered", "length"]
 
@@ -197,9 +197,9 @@ class Score:
             raise InputError(
                 f"question_len must be shorter than the context that it ends, not {question_len}"
             )
-        if not (isinstance(top_log_probs, Integral) and 0 <= top_log_probs <= MOST_TOP_LOG_PROBS):
+        if not (isinstance(top_log_probs, Integral) and 0 <= top_log_probs <= _MOST_TOP_LOG_PROBS):
             raise InputError(
-                f"top_log_probs must be a whole number from 0 to {MOST_TOP_LOG_PROBS}, not {top_log_probs!r}"
+                f"top_log_probs must be a whole number from 0 to {_MOST_TOP_LOG_PROBS}, not {top_log_probs!r}"
             )
         if outside := [index for index in self.attention_at if not 0 <= index < len(self.tokens) - 1]:
             raise InputError(
@@ -236,9 +236,12 @@ def boundary_of(request: Request, sees_question: bool) -> int:
 
 @dataclass(frozen=True)
 class Usage:
+    """What a request cost."""
+
     seconds: float = 0.0  # its share of the steps that computed it
     cache_bytes: int = 0  # that its cache takes in whole pages; with compression, after that
     cut_tokens: int = 0  # of its prompt, by a method
+    _: KW_ONLY
     kept_bytes: int = 0  # of the entries that its cache holds at its last token
     kept_is_nominal: bool = False  # whether those are a codec's bytes, while the cache holds decoded values
     peak_bytes: int = 0  # as `cache_bytes`, at the most. It includes what compressing holds for a time
@@ -261,7 +264,7 @@ class Completion:
     usage: Usage = field(default=Usage(), compare=False, repr=False)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class AttentionStats:
     """Where some tokens of a score put their attention. A token that a method cut out has NaN.
 
@@ -283,6 +286,7 @@ class AttentionStats:
 class LogProbs:
     values: tuple[float, ...]  # natural logarithms, one per scored token
     usage: Usage = field(default=Usage(), compare=False, repr=False)
+    _: KW_ONLY
     # With a baseline, one per scored token: KL(baseline || method), and whether their likeliest ids agree.
     divergences: tuple[float, ...] = field(default=(), repr=False)
     agreements: tuple[bool, ...] = field(default=(), repr=False)

@@ -132,16 +132,23 @@ def method(
     auto: Mapping[str, str] | None = None,
     neutral: Mapping[str, str | float] | None = None,
 ) -> Callable[[_Function], _Function]: ...
-def method(function: Any = None, **facts: Any) -> Any:
+def method(
+    function: Any = None,
+    *,
+    paper: str | None = None,
+    reach: str | None = None,
+    defaults: Mapping[str, str] | None = None,
+    auto: Mapping[str, str] | None = None,
+    neutral: Mapping[str, str | float] | None = None,
+) -> Any:
     """Registers `function(plan, ctx, *, key=default, ...)` under its name, with hyphens.
 
     `reach` and the values of the mappings are formulas over the parameters, the window L, the request's
     length n, the base b and the rotary size d. `defaults` gives defaults that depend on the model. `auto`
     says what key=auto means; without it, a `factor` is fitted as n / L. `neutral` settings change nothing.
     """
-    if function is None:
-        return functools.partial(_register, **facts)
-    return _register(function, **facts)
+    decorator = built_in(paper=paper, reach=reach, defaults=defaults, auto=auto, neutral=neutral)
+    return decorator if function is None else decorator(function)
 
 
 def built_in(**facts: Any) -> Callable[[_Function], _Function]:

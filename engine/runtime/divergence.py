@@ -128,7 +128,12 @@ def _compared(decoder: Decoder, baseline: ScoredStates, method: ScoredStates) ->
     if not math.isfinite(sum(divergences)):
         raise NumericalError(f"the model's logits in {backend.dtype} are not finite; try float32")
     return LogProbs(
-        method.values, method.usage, divergences, agreements, method.top_log_probs, method.attention
+        method.values,
+        method.usage,
+        divergences=divergences,
+        agreements=agreements,
+        top_log_probs=method.top_log_probs,
+        attention=method.attention,
     )
 
 

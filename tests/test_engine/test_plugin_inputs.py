@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from engine import Generate, Score, eviction, method
+from engine import Generate, InputError, Score, eviction, method, selection
 from engine.check.conformance import findings, small_model
 from engine.check.subject import Subject
 from engine.methods.registry import METHODS
@@ -115,3 +115,19 @@ def test_a_rule_may_change_its_tensors(checkpoint, backend, positions):
         for first in ("vandal", "polite")
     )
     assert_same(found, wanted, 0)
+
+
+@pytest.mark.parametrize(
+    ("decorator", "hidden", "shown"),
+    [
+        (eviction, "q", "attention, k, kv_heads, layer, queries, scale, tokens, v"),
+        (selection, "between", "block_distances, block_scores, k, kv_heads, layer, q, queries, scale"),
+    ],
+)
+def test_a_rule_sees_only_the_documented_members(checkpoint, decorator, hidden, shown):
+    @decorator
+    def prying(x):
+        return getattr(x, hidden)
+
+    with pytest.raises(InputError, match=f"Input has no '{hidden}'; it has {shown} "):
+        results(core_of(checkpoint()), [Score(random_ids(40), last=9, scaling="prying")])

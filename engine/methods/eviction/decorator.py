@@ -1,6 +1,5 @@
 """The `@eviction` decorator, which makes a method of a function that scores cached entries."""
 
-import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -9,10 +8,12 @@ from fractions import Fraction
 from typing import Any, TypeVar, overload
 
 from engine.errors import InputError
+from engine.methods.eviction.inputs import EvictionInput
 from engine.methods.eviction.rule import Eviction
 from engine.methods.facets import EVICTION
 from engine.methods.parameters import Parameter, Value, check_question
 from engine.methods.positions.plan import Context
+from engine.methods.public_view import PublicView
 from engine.methods.registry import keyword_parameters, register
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -38,7 +39,7 @@ def eviction(function: Any = None, *, paper: str | None = None) -> Any:
     highest scores stay, and an infinite score protects one. The method also takes `keep`, `tokens`,
     `question`, `adaptive` and `floor`.
     """
-    decorator = built_in_eviction(paper)
+    decorator = built_in_eviction(paper, is_plugin=True)
     return decorator if function is None else decorator(function)
 
 
@@ -47,6 +48,7 @@ def built_in_eviction(
     defaults: Mapping[str, Value] | None = None,
     prepare: Callable[..., Eviction] | None = None,
     reads_entries: bool = True,
+    is_plugin: bool = False,
 ) -> Callable[[_Function], _Function]:
     """`prepare(rule, **parameters)` checks the function's own parameters, and completes the rule."""
 
@@ -64,7 +66,10 @@ def built_in_eviction(
 
         def apply(rule: Eviction, ctx: Context, **values: Any) -> Eviction:
             arguments = {key: values.pop(key) for key in own}
-            score = functools.partial(function, **arguments)
+
+            def score(x: EvictionInput) -> Any:
+                return function(PublicView(x, EvictionInput) if is_plugin else x, **arguments)
+
             rule = replace(_with_budget(rule, **values), score=score, reads_entries=reads_entries)
             return _checked(prepare(rule, **arguments) if prepare else rule)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class AttentionInput:
     softcap: float | None
     # Broadcasts to [heads, queries, keys]: ALiBi, and -inf where causality or a window hides the key.
     bias: Tensor
+    _: KW_ONLY
     # The function's own, for one request in one layer. It is empty at token 0, also after a pre-emption.
     state: dict[Any, Any] = field(default_factory=dict)
     # From scores [heads, queries, keys] to weights. Where the model has sinks, those take part of each sum.

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from engine.methods.positions.values import Array
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class PositionMap:
     """A method's plans for a score of some length, at a few hundred of its tokens."""
 

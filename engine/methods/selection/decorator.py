@@ -11,6 +11,7 @@ from engine.errors import InputError
 from engine.methods.facets import SELECTION
 from engine.methods.parameters import Parameter, check_question
 from engine.methods.positions.plan import Context
+from engine.methods.public_view import PublicView
 from engine.methods.registry import keyword_parameters, register
 from engine.methods.selection.inputs import SelectionInput
 from engine.methods.selection.rule import PrefillRule, Selection
@@ -30,7 +31,9 @@ def selection(function: _Function) -> _Function: ...
 def selection(
     *, paper: str | None = None, neutral: Mapping[str, str | float] | None = None
 ) -> Callable[[_Function], _Function]: ...
-def selection(function: Any = None, **facts: Any) -> Any:
+def selection(
+    function: Any = None, *, paper: str | None = None, neutral: Mapping[str, str | float] | None = None
+) -> Any:
     """Registers `function(x, *, key=default, ...)` under its name, with hyphens, as sparse prefill.
 
     It is given a `SelectionInput`, and returns a boolean mask of the key blocks to read, which broadcasts to
@@ -41,11 +44,12 @@ def selection(function: Any = None, **facts: Any) -> Any:
     def decorator(function: _Function) -> _Function:
         def apply(value: Selection, ctx: Context, **arguments: Any) -> Selection:
             def choose(x: SelectionInput) -> list[Tensor]:
-                return [_with_diagonal(function(x, **arguments), x, ctx.heads)]
+                mask = function(PublicView(x, SelectionInput), **arguments)
+                return [_with_diagonal(mask, x, ctx.heads)]
 
             return with_prefill(value, PrefillRule(choose))
 
-        _register(function, 1, apply, **facts)
+        _register(function, 1, apply, paper=paper, neutral=neutral)
         return function
 
     return decorator if function is None else decorator(function)

@@ -36,7 +36,16 @@ def map_positions(config: ModelConfig, chain: Chain, length: int) -> PositionMap
 
     first_alike = {id(plans[layer]): layer for layer in reversed(layers)}
     by_layer = [of_layer(first_alike[id(plans[layer])]) for layer in layers]
-    return PositionMap(layers, tuple(tokens), *map(np.stack, zip(*by_layer, strict=True)))
+    wavelengths, slopes, gains, amplitudes, distances = map(np.stack, zip(*by_layer, strict=True))
+    return PositionMap(
+        layers=layers,
+        tokens=tuple(tokens),
+        wavelengths=wavelengths,
+        slopes=slopes,
+        gains=gains,
+        amplitudes=amplitudes,
+        distances=distances,
+    )
 
 
 def _evaluated(

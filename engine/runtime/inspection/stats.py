@@ -44,5 +44,12 @@ class AttentionRequest:
                     keys_read[number] = 0
                     keys_read[number, self._origins[piece][: index + 1]] = row.keys_read
         by_distance = mass[..., FIRST_BIN : FIRST_BIN + self._tokens[-1].bit_length() + 1]
-        sinks = mass[..., SINKS], mass[..., LEARNED_SINK]
-        return AttentionStats(layers, self._tokens, entropy, *sinks, by_distance, keys_read)
+        return AttentionStats(
+            layers=layers,
+            tokens=self._tokens,
+            entropy=entropy,
+            sink_mass=mass[..., SINKS],
+            learned_sink_mass=mass[..., LEARNED_SINK],
+            mass_by_distance=by_distance,
+            keys_read=keys_read,
+        )
