@@ -15,11 +15,10 @@ from statistics import median
 import torch
 from rich.table import Table
 
-from benches.hardware import machine, seconds
+from benches.hardware import add_device_flags, device_and_dtype, machine, seconds
 from benches.synthetic import llama_config
 from engine.model.config import MlpSpec, MoESpec
 from engine.model.weights import random_decoder
-from engine_kernels.cpu.backend import has_bfloat16_dot_products
 from engine_kernels.reference import Backend
 from engine_kernels.select import Target, build_backend
 from evalsuite.options import count
@@ -65,9 +64,8 @@ def table(comparisons: Sequence[Comparison]) -> Table:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benches.experts", description=__doc__)
+    add_device_flags(parser)
     add = parser.add_argument
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where it is fast")
     add("--tokens", type=count, nargs="+", default=[1, 512])
     add("--hidden", type=count, default=2048)
     add("--width", type=count, default=1024, help="hidden units of one expert")
@@ -78,10 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(arguments)
     if flags.top > flags.experts:
         parser.error("--top cannot be more than --experts")
-    if flags.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU")
-    device = torch.device(flags.device)
-    dtype = flags.dtype or ("bfloat16" if device.type == "cuda" or has_bfloat16_dot_products() else "float32")
+    device, dtype = device_and_dtype(parser, flags)
     target = Target(device, getattr(torch, dtype), heads=1, kv_heads=1, head_dim=64)  # no attention is run
     backend = build_backend("cpu" if device.type == "cpu" else "triton", target)
     with torch.inference_mode():

@@ -1,5 +1,6 @@
 """Names the machine, times work on it, and finds its peak rates."""
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from engine_kernels.cpu.backend import CpuBackend
+from engine_kernels.cpu.backend import CpuBackend, has_bfloat16_dot_products
 from engine_kernels.cpu.build import load_library
 from engine_kernels.reference import Backend
 
@@ -23,6 +24,20 @@ class Peak:
     tflops: float
     gigabytes_per_second: float
     source: str
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where it is fast")
+
+
+def device_and_dtype(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> tuple[torch.device, str]:
+    on_gpu = flags.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+    fastest = "bfloat16" if on_gpu or has_bfloat16_dot_products() else "float32"
+    return torch.device(flags.device), flags.dtype or fastest
 
 
 def machine(device: torch.device) -> str:

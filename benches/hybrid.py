@@ -18,13 +18,12 @@ import torch
 import transformers
 from rich.table import Table
 
-from benches.hardware import machine, now
+from benches.hardware import add_device_flags, device_and_dtype, machine, now
 from benches.synthetic import QWEN3_5_27B, qwen3_5_config, steps
 from engine import Engine, Generate
 from engine.model.weights import random_decoder
 from engine.runtime.core import DEFAULT_CHUNK_SIZE
 from engine.runtime.hardware import backend_for
-from engine_kernels.cpu.backend import has_bfloat16_dot_products
 from evalsuite.options import count
 from evalsuite.terminal import console
 
@@ -119,9 +118,8 @@ def tables(found: Comparison, by_length: dict[int, float]) -> list[Table]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benches.hybrid", description=__doc__)
+    add_device_flags(parser)
     add = parser.add_argument
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where it is fast")
     add("--tokens", type=count, default=8000, help="of the text that both sides score")
     add("--lengths", type=count, nargs="*", default=[8192, 16_384, 32_768, 65_536])
     add("--hidden", type=count, default=1024)
@@ -131,10 +129,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(arguments)
     if flags.layers < 4 or flags.tokens < 2:
         parser.error("it takes at least 4 layers and 2 tokens")
-    if flags.device == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU")
-    device = torch.device(flags.device)
-    dtype = flags.dtype or ("bfloat16" if device.type == "cuda" or has_bfloat16_dot_products() else "float32")
+    device, dtype = device_and_dtype(parser, flags)
     transformers.logging.disable_progress_bar()
     found, by_length = compare(flags, device, dtype), growth(flags, device, dtype)
     title = f"{machine(device)}, {dtype}, transformers {transformers.__version__}"

@@ -16,13 +16,12 @@ import torch
 from rich.table import Table
 
 from benches import workloads
-from benches.hardware import Peak, machine, peak, seconds
+from benches.hardware import Peak, add_device_flags, device_and_dtype, machine, peak, seconds
 from benches.sparse_workloads import LISTS, AlibiSkip, ListedAttention
 from benches.synthetic import llama_config
 from benches.workloads import METHODS, Attention, Work
 from engine.model.config import ModelConfig
 from engine_kernels.contract import BackendUnavailable
-from engine_kernels.cpu.backend import has_bfloat16_dot_products
 from engine_kernels.gpu.libraries import LIBRARIES
 from engine_kernels.reference import Backend
 from engine_kernels.select import Target, build_backend, unavailable
@@ -167,9 +166,8 @@ def plot(results: Sequence[Rate], title: str, path: Path) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benches.kernels", description=__doc__)
+    add_device_flags(parser)
     add = parser.add_argument
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: bfloat16 where it is fast")
     add("--lengths", type=lambda text: sorted(map(count, text.split(","))), metavar="4k,16k")
     add("--methods", nargs="+", choices=METHODS, default=METHODS)
     add("--alibi-length", type=count, default="64k", help="where to time the skip of far keys (default: 64k)")
@@ -182,10 +180,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     add("--json", action="store_true", help="also print the JSON, with the table on stderr")
     flags = parser.parse_args(arguments)
-    device, on_gpu = torch.device(flags.device), flags.device == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU")
-    dtype = flags.dtype or ("bfloat16" if on_gpu or has_bfloat16_dot_products() else "float32")
+    device, dtype = device_and_dtype(parser, flags)
+    on_gpu = device.type == "cuda"
     config = llama_config() if on_gpu else llama_config(**SMOLLM2)
     spec = config.attention
     try:
