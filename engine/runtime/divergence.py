@@ -20,7 +20,7 @@ from engine.runtime.core import EngineCore
 from engine.runtime.intake import Intake
 from engine.runtime.jobs import ScoredStates
 from engine.runtime.loop import survivable
-from engine_kernels.reference import capped
+from engine_kernels.attention import capped
 
 ROWS_AT_ONCE = 16  # each needs its whole logits
 ROUND_BYTES = 64 << 20  # of hidden states, which wait on the host until the other side has run
@@ -128,7 +128,12 @@ def _compared(decoder: Decoder, baseline: ScoredStates, method: ScoredStates) ->
     if not math.isfinite(sum(divergences)):
         raise NumericalError(f"the model's logits in {backend.dtype} are not finite; try float32")
     return LogProbs(
-        method.values, method.usage, divergences, agreements, method.top_log_probs, method.attention
+        method.values,
+        method.usage,
+        divergences=divergences,
+        agreements=agreements,
+        top_log_probs=method.top_log_probs,
+        attention=method.attention,
     )
 
 
