@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from evalsuite.run import load_run
 
 __all__ = ["load_run", "metric"]
-__version__ = "0.1.0"  # of all of longscore
+__version__ = "0.2.0"  # of all of longscore
 
 
 def __getattr__(name: str) -> object:

@@ -60,9 +60,9 @@ def _run(flags: argparse.Namespace, text: str | None) -> None:
             progress=lambda share: bar.update(task, completed=share),
             **{name: value for name, value in given.items() if value is not None},
         )
-    found.save(flags.out, flags.figures)
+    found.save(flags.out, formats=flags.figures)
     out = console(sys.stdout)
-    print_summary(out, flags.model, found.findings)
+    print_summary(out, flags.model, found._findings)
     out.print(f"Wrote to {flags.out}: {', '.join(found.figures)}, with captions.md and numbers.npz.")
 
 

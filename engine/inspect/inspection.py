@@ -37,11 +37,11 @@ class Inspection:
     """`positions` and `scores` are by spec, with the baseline first. `figures` are by name."""
 
     def __init__(self, findings: Findings, pictures: Sequence[Picture]) -> None:
-        self.findings, self._pictures = findings, pictures
+        self._findings, self._pictures = findings, pictures
         self.positions, self.scores = findings.positions, findings.scores
         self.figures: dict[str, Figure] = {picture.name: picture.figure for picture in pictures}
 
-    def save(self, folder: str | os.PathLike[str], formats: Iterable[str] = ("pdf",)) -> None:
+    def save(self, folder: str | os.PathLike[str], *, formats: Iterable[str] = ("pdf",)) -> None:
         """Writes each figure in each format, their captions, and all the numbers."""
         out, formats = Path(folder).expanduser(), [formats] if isinstance(formats, str) else list(formats)
         if unknown := [each for each in formats if each not in _FORMATS]:
@@ -57,7 +57,7 @@ class Inspection:
 
     def _arrays(self) -> dict[str, Any]:
         """Methods are numbered, since a spec may be no name for a file in the archive."""
-        findings, arrays = self.findings, dict[str, Any](specs=self.findings.specs)
+        findings, arrays = self._findings, dict[str, Any](specs=self._findings.specs)
         for number, spec in enumerate(findings.specs):
             arrays |= {f"{number}.positions.{k}": v for k, v in vars(self.positions[spec]).items()}
             if self.scores:

@@ -34,7 +34,7 @@ def made_small(verb, *flags, model):
     """A later flag replaces an earlier one, unless it takes a list, as --lengths does."""
     text = shlex.join(flags)
     if "--card" not in text:
-        text = re.sub(r"--lengths \S+", "" if verb == "build" else "--lengths 1k", text)
+        text = re.sub(r"--lengths \S+", "" if verb in ("build", "show") else "--lengths 1k", text)
     flags = shlex.split(text)
     if verb == "check":
         return [verb, *flags, "--backend", "cpu", "--device", "cpu"]
@@ -78,8 +78,8 @@ def longscore(*arguments):
 
 
 def with_marks(page):
-    """The page on `inspect` draws some thirty figures."""
-    return pytest.param(page, marks=[pytest.mark.slow] * (page.stem == "inspect"), id=page.stem)
+    """The tutorial and the page on `inspect` each draw some thirty figures."""
+    return pytest.param(page, marks=[pytest.mark.slow] * (page.stem in ("inspect", "tutorial")), id=page.stem)
 
 
 @pytest.mark.parametrize("page", [with_marks(page) for page in PAGES if blocks(page)])

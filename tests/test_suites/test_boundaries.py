@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 import transformers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from engine.model.tokenizer import Tokenizer
@@ -246,6 +246,7 @@ WORDS = st.lists(st.sampled_from(["the", "state", "ment", " ", " ", "\n", ".", "
     starts=st.sampled_from([[" ", "\n", "\n\n", "   ", " \n"], ["ment", "s", "ing", "the"]]),
     chat_format=st.sampled_from(["checkpoint", "none", "vicuna"]),
 )
+@example(context="Read the the", starts=["ment", "s", "ing", "the"], chat_format="checkpoint")
 def test_questions_on_one_context_share_the_tokens_before_the_boundary(merging, context, starts, chat_format):
     prompter, found = Prompter(merging, Options(chat_format=chat_format)), set()
     for question in (f"{start}Why?" for start in starts):
@@ -254,7 +255,8 @@ def test_questions_on_one_context_share_the_tokens_before_the_boundary(merging, 
         before, after = sides(merging, sample)
         taken = context.removeprefix(before[before.index("Read") :])
         assert (taken + question).lstrip() in after
-        assert len(taken.split()) <= 1
+        # A word that the question continues goes with it, and so may the word that merges with its space.
+        assert len(taken.split()) <= 1 + (context[-1] + question[0]).isalnum()
     assert len(found) == 1
 
 

@@ -127,7 +127,7 @@ def flexprefill(
 
     def choose(x: BuiltInInput) -> list[Tensor]:
         queries, (rows, blocks) = _span_of(x, span), x.block_distances.shape
-        if queries.stop <= max(2 * BLOCK, min_budget):
+        if gamma == 1 or queries.stop <= max(2 * BLOCK, min_budget):  # rounding must not drop a block
             return [(x.block_distances >= 0).expand(x.kv_heads, -1, -1)]
         found, first = (
             x.shared(queries, lambda: pattern(x, queries)),
