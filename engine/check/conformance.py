@@ -22,7 +22,7 @@ class Check(NamedTuple):
 
 CHECKS = (
     Check("equals the formula in float64", positions.equals_formula, [POSITIONS]),
-    Check("is unchanged by chunks, company and order", invariance.ignores_batching),
+    Check("is unchanged by chunks, other requests and their order", invariance.ignores_batching),
     Check("gives the same from a warm cache", invariance.warm_equals_cold),
     Check("has parameters that act", parameters.parameters_act),
     Check("holds on both sides of each boundary", positions.holds_at_boundaries, [POSITIONS]),

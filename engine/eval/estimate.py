@@ -22,6 +22,7 @@ _PROBE_SECONDS = 0.3
 @dataclass(frozen=True)
 class Estimate:
     cache_bytes: int  # of the largest request
+    memory_bytes: int  # the same, with the weights and a step's activations
     least_seconds: float  # if every output is one token
     most_seconds: float  # if every output fills its budget
 
@@ -43,6 +44,8 @@ def estimate(core: EngineCore, requests: Iterable[Request]) -> Estimate:
             ),
             default=0,
         ),
+        core.memory.weight_bytes
+        + max((core.memory.needed_bytes(job.plan, layerwise=False) for job in jobs), default=0),
         least / rate,
         (least + sum(meter.cost(job, start=len(job.prompt)) for job in jobs)) / rate,
     )

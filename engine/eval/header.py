@@ -13,6 +13,11 @@ from evalsuite.workload import Workload
 
 log = logging.getLogger(__name__)
 
+_MARK_THE_CONTEXT = (
+    " To hide it, write {context} for the text before it in the template. --fields context=NAME says which "
+    "field that is."
+)
+
 _QUESTION_MODES = {
     False: "hidden: a method's context ends where the question begins",
     True: "seen: a method's context is the whole prompt, with its question",
@@ -60,7 +65,7 @@ def _describe_samples(part: ModelRun) -> str:
 
 
 def describe_protocol(workload: Workload) -> str:
-    hidden = ("hash", "hashes", "version")
+    hidden = ("hash", "hashes", "version", "of_every")  # these tell runs apart, and tell a reader nothing
     shown = ((name, value) for name, value in workload.protocol.items() if value is not None)
     pairs = (f"{name.replace('_', ' ')}: {value}" for name, value in shown if not name.endswith(hidden))
     return "; ".join(pairs).replace("\n", "\\n")
@@ -89,8 +94,8 @@ def _warn(part: ModelRun) -> None:
     if hidden and (tasks := tasks_without_boundary(samples, whole)):
         log.warning(
             "In %s no question follows the context, so the whole prompt is taken as the context, as if the "
-            "question were seen.",
-            ", ".join(tasks),
+            "question were seen.%s",
+            *(", ".join(tasks), _MARK_THE_CONTEXT * ("template" in part.suite.accepts)),
         )
     lengths = sorted({(len(sample.tokens), sample.total_len) for sample in samples}, reverse=True)
     which = "every sample" if whole else "the shortest and the longest samples"

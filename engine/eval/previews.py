@@ -28,6 +28,7 @@ from evalsuite.samples import Choice, Question, Sample, Window
 from evalsuite.terminal import console
 
 _COUNTS = ("samples", "done", "failed", "missing", "prompt_tokens", "output_budget")
+_SIZES = ("cache_bytes", "memory_bytes")
 _TIMES = ("least_seconds", "most_seconds")
 
 
@@ -95,7 +96,8 @@ def dry_run(sweep: Sweep) -> None:
     out = console(sys.stderr if sweep.settings.json else sys.stdout)
     out.print(_table(rows, total), *notes, sep="\n")
     out.print(
-        "Tokens and time are of the missing samples, and the cache is that of the longest. The time is a "
+        "Tokens and time are of the missing samples, and the cache is that of the longest. Its memory adds "
+        "the weights and the activations; more lets several samples run at once. The time is a "
         "rough estimate for one process on this device, from outputs of one token to outputs that fill their "
         "budgets." + " --settle may stop well short of these figures." * bool(sweep.settings.settle)
     )
@@ -112,7 +114,7 @@ def _rows(part: ModelRun, core: EngineCore | None) -> list[dict[str, Any]]:
         done = len(known[method]) - failed
         labels = {"model": arm.model, "scaling": arm.scaling, "context": arm.context, "method": arm.method}
         counts = dict(zip(_COUNTS, (samples, done, failed, samples - done, 0, 0), strict=True))
-        rows[method] = labels | counts | (vars(Estimate(0, 0, 0)) if core else {})
+        rows[method] = labels | counts | (vars(Estimate(0, 0, 0, 0)) if core else {})
     for of_round in part.rounds(part.drafts, lambda source: part.methods):
         for method, missing in group_by(of_round, lambda sample: sample.record.scaling).items():
             row = rows[method]
@@ -123,7 +125,7 @@ def _rows(part: ModelRun, core: EngineCore | None) -> list[dict[str, Any]]:
             if not core:
                 continue
             estimated = estimate(core, [request for sample in missing for request in requests_for(sample)])
-            row["cache_bytes"] = max(row["cache_bytes"], estimated.cache_bytes)
+            row |= {key: max(row[key], getattr(estimated, key)) for key in _SIZES}
             row["least_seconds"] += estimated.least_seconds
             row["most_seconds"] += estimated.most_seconds
     return list(rows.values())
@@ -131,14 +133,14 @@ def _rows(part: ModelRun, core: EngineCore | None) -> list[dict[str, Any]]:
 
 def _table(rows: list[dict[str, Any]], total: dict[str, Any]) -> Table:
     table = Table("model", "suite", "method", box=box.SIMPLE_HEAD, pad_edge=False)
-    for name in (*_COUNTS, "cache", "time"):
+    for name in (*_COUNTS, "cache", "memory", "time"):
         table.add_column(name.replace("_", " "), justify="right")
     for column in table.columns:
         column.overflow = "fold"
     for row in [*rows, {"model": "total", "suite": "", "method": ""} | total]:
         time = " to ".join(dict.fromkeys(clock(row[key]) for key in _TIMES if key in row))
-        cache = gibibytes(row["cache_bytes"]) if row.get("cache_bytes") else ""
+        sizes = (gibibytes(row[key]) if row.get(key) else "" for key in _SIZES)
         table.add_row(
-            row["model"], row["suite"], row["method"], *(f"{row[key]:,}" for key in _COUNTS), cache, time
+            row["model"], row["suite"], row["method"], *(f"{row[key]:,}" for key in _COUNTS), *sizes, time
         )
     return table

@@ -54,7 +54,7 @@ def _show(flags: argparse.Namespace) -> int:
         else:
             _list(run, records, flags)
     if not flags.id:
-        print("\nTo read one with its prompt, add --id ID, with its --tasks and --lengths.")
+        print("\nTo read one with its prompt, add --id ID. --tasks and --lengths narrow that.")
     return status
 
 

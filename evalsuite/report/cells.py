@@ -7,7 +7,7 @@ from evalsuite.report.inference import Difference
 from evalsuite.report.metrics import in_points
 from evalsuite.report.runs import Entry
 from evalsuite.report.study import Study
-from evalsuite.report.table import Cell, Number, difference_cell, score_cell
+from evalsuite.report.table import TO_SETTLE, Cell, Number, difference_cell, score_cell
 from evalsuite.results import OVERALL, group_by
 
 _SCORE_NAMES = {
@@ -17,7 +17,7 @@ _SCORE_NAMES = {
     "passkey": "Passkey score",
     "divergence": "Mean KL",
 }
-TEST_COLUMNS = ["difference", "corrected p", "verdict", "n to settle"]
+TEST_COLUMNS = ["difference", "corrected p", "verdict", TO_SETTLE]
 
 
 def score_name(task: str) -> str:
@@ -62,7 +62,9 @@ def score_cells(study: Study, place: Place) -> dict[Entry, Cell]:
         # Two tokenizers' perplexities do not compare.
         return entry.model * by_model, in_points(results[entry]) or entry.settings.get("tokenizer")
 
-    for rivals in group_by(numbers, contest).values():
+    # A divergence is measured from one method, which would always win with its 0.
+    competing = (e for e in numbers if e.arm.scaling != e.protocol.get("divergence_from"))
+    for rivals in group_by(competing, contest).values():
         printed = {entry: float(numbers[entry].figure(results[entry].score)) for entry in rivals}
         best = (max if in_points(results[rivals[0]]) else min)(printed.values())
         leaders = [entry for entry in rivals if printed[entry] == best]
@@ -84,5 +86,5 @@ def correction_note(study: Study, family: str = "this table") -> str:
         family += f" and the {f'{dropped} methods' if dropped > 1 else 'method'} not shown"
     return (
         f"Paired by sample, with 95% intervals. The p-values have Holm's correction over {family}; the "
-        "intervals have none. The n to settle would show a true difference of this size four times in five."
+        "intervals have none."
     )

@@ -40,16 +40,17 @@ def equal_cost_tables(study: Study) -> Iterator[Table]:
     names = ["task", "method", "against", "length", "unlike in"]
     spent = (f"{name} of {whose}" for name in _MEASURE_NAMES.values() for whose in ("baseline", "the other"))
     header = [*names, "n", *TEST_COLUMNS, *spent]
-    ending = correction_note(study, f"all {len(every):,} comparisons at equal cost")
+    ending = "The last columns give each method's cost as a share of the baseline's, and of its rival's. "
+    ending += correction_note(study, f"all {len(every):,} pairs at equal cost" if every[1:] else "this pair")
     ending += " Perplexity differs in percent, and lower is better." * ("perplexity" in study.headlines)
     ending += f" {NOMINAL_NOTE}" * any("nominal" in str(row[len(names) - 1]) for row in every)
     selects = any(entry.selects for entry in study.entries)
     measures = "kept bytes, density or entries read" if selects else "kept bytes"
     opening = f"Methods whose {measures} agree within {TOLERANCE:.0%} on the samples that both finished."
-    note = f"{opening} Each is set against the best that it trails or ties, fair and unlike pairs apart."
+    note = f"{opening} A row compares a method with its best rival. An unfair pair has a row of its own."
     yield Table("equal-cost", "Differences at equal cost", header, best, f"{note} {ending}", keys=4)
     if len(every) > len(best):
-        note = f"{opening} Each is set against all that it trails or ties. {ending}"
+        note = f"{opening} Each pair has one row, with the better method under 'against'. {ending}"
         yield Table("equal-cost-pairs", "All pairs at equal cost", header, every, note, keys=4, long=True)
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from evalsuite.contexts import parse_context
 from evalsuite.errors import SuiteError, closest
 from evalsuite.report.runs import Entry, differing
+from evalsuite.report.selection import extends
 from evalsuite.results import group_by
 from evalsuite.samples import NOT_RUN, Record, Source
 
@@ -81,6 +82,10 @@ def pair_up(entries: Sequence[Entry], baseline: str | None, common: bool) -> lis
     still be a baseline.
     """
     named = [entry for entry in entries if entry.is_named(baseline or "native")]
+    if baseline and not named:
+        named = [entry for entry in entries if extends(entry, baseline)]
+        if len(specs := list(dict.fromkeys(entry.arm.scaling for entry in named))) > 1:
+            raise SuiteError(f"--baseline '{baseline}' could mean {' or '.join(specs)}; name one")
     if baseline and not named:
         labels = [entry.label for entry in entries]
         raise SuiteError(

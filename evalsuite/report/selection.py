@@ -85,7 +85,7 @@ def _check_names(entries: Sequence[Entry]) -> None:
 def _matching(entries: Sequence[Entry], name: str, purpose: str) -> list[Entry]:
     """The entries of just that name, or else those whose spec only adds settings to it."""
     found = [entry for entry in entries if name and entry.is_named(name)]
-    if found := found or [entry for entry in entries if name and _extends(entry, name)]:
+    if found := found or [entry for entry in entries if name and extends(entry, name)]:
         return found
     labels = list(dict.fromkeys(entry.label for entry in entries))
     raise SuiteError(
@@ -100,7 +100,7 @@ def _parsed(spec: str) -> list[tuple[str, list[str]]]:
     return [(name, list(filter(None, settings.split(",")))) for name, _, settings in parts]
 
 
-def _extends(entry: Entry, spec: str) -> bool:
+def extends(entry: Entry, spec: str) -> bool:
     ours, theirs = _parsed(entry.arm.scaling), _parsed(spec)
     if entry.arm.context or [name for name, _ in ours] != [name for name, _ in theirs]:
         return False

@@ -35,6 +35,8 @@ def summary_table(studies: Sequence[Study]) -> Table:
         for name, group in zip(_names([group[0] for group in methods]), methods, strict=True)
     ]
     note = f"Lower is better for {', '.join(lower)}." if lower else ""
+    if any(study.suite.name == "divergence" for study in studies):
+        note += " Divergence is the mean KL divergence of the next token's distribution, in nats."
     return Table("summary", "Scores across suites", header, rows, note, repeats=len(studies) == 1)
 
 

@@ -14,6 +14,8 @@ MARKS = {
     "^": "sequential: on the samples of the last look of --settle that all its cells reached, and allowing "
     "for every look",
 }
+TO_SETTLE = "n to settle"
+_TO_SETTLE_NOTE = f" The {TO_SETTLE} is how many samples would give 80% power for a difference of this size."
 _BEST_NOTE = "Bold is the best among comparable scores, and its lead may be within noise."
 
 
@@ -69,9 +71,10 @@ class Table:
     def notes(self) -> list[str]:
         numbers = self._numbers
         intervals = "With 95% intervals. " * any(each.is_score and each.interval for each in numbers)
+        note = self.note + _TO_SETTLE_NOTE * (TO_SETTLE in self.header)
         used = {mark for number in numbers for mark in number.marks}
         marks = (f"{mark} {MARKS[mark]}." for mark in MARKS if mark in used)
-        return [*filter(None, [(intervals + self.note).strip()]), *marks]
+        return [*filter(None, [(intervals + note).strip()]), *marks]
 
     @property
     def best_notes(self) -> list[str]:

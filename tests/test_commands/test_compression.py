@@ -103,6 +103,7 @@ def test_a_task_with_no_question_to_hide_is_named_once(ask, tmp_path):
     flags, template = ("--limit", 1, "--scaling", "keydiff", "key-norm"), "{question} {context}"
     result = ask(*flags, "--out", tmp_path / "run", template=template)
     assert result.err.count("In ferries no question follows the context") == 1
+    assert "write {context} for the text before it" in result.err
     assert all(sample["boundary"] == sample["prompt_tokens"] for sample in read_samples(tmp_path / "run"))
     assert "no question follows" not in ask(*flags, "--question", "seen", template=template).err
 

@@ -94,6 +94,7 @@ def test_a_dry_run_counts_what_is_missing_and_writes_nothing(evaluate, tmp_path)
         (0, 4, 300),
     ]
     assert rerope["cache_bytes"] == 1.5 * native["cache_bytes"]
+    assert rerope["memory_bytes"] > native["memory_bytes"] > native["cache_bytes"]
     assert 0 < native["least_seconds"] < rerope["least_seconds"]
 
 

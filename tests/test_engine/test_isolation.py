@@ -151,5 +151,5 @@ def test_the_check_finds_state_that_requests_of_one_length_share(check):
         return replace(plan, attend=attend)
 
     result = check("--scaling", "leaking", "--trained-length", "64")
-    assert "FAILED  is unchanged by chunks, company and order" in result.out
+    assert "FAILED  is unchanged by chunks, other requests and their order" in result.out
     assert check("--scaling", "remembering", "--trained-length", "64").status == 0

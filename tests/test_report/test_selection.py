@@ -110,9 +110,15 @@ def test_flags_go_over_the_file(studies_of, run, tmp_path):
     assert labels(*studies_of(run, "--config", file, *flags)) == ["Y", "native", "U"]
 
 
+def test_a_baseline_needs_only_the_parameters_that_single_it_out(studies_of, run):
+    [study] = studies_of(run, "--baseline", "yarn")
+    assert {pair.baseline.label for pair in study.pairs} == {"yarn:factor=4"}
+
+
 @pytest.mark.parametrize(
     ("flags", "config", "named"),
     [
+        (["--baseline", "snapkv"], None, "could mean snapkv:keep="),
         (
             ["--methods", "nativ"],
             None,

@@ -73,6 +73,9 @@ def test_the_report(run, evalsuite, by_hand, tmp_path):
     flags = ("--baseline", FAR, "--threshold", 0.3, "--out", tmp_path / "report")
     assert evalsuite("report", tmp_path / "run", *flags).status == 0
 
+    summary = (tmp_path / "report/tables/summary.tex").read_text().splitlines()
+    assert [NEAR in line for line in summary if "textbf" in line] == [True]
+
     def rows(table, **wanted):
         with (tmp_path / f"report/tables/divergence-{table}.csv").open() as file:
             return [row for row in csv.DictReader(file) if wanted.items() <= row.items()]
