@@ -74,7 +74,7 @@ def test_the_report(run, evalsuite, by_hand, tmp_path):
     assert evalsuite("report", tmp_path / "run", *flags).status == 0
 
     summary = (tmp_path / "report/tables/summary.tex").read_text().splitlines()
-    assert [NEAR in line for line in summary if "textbf" in line] == [True]
+    assert [NEAR in line for line in summary if "mathbf" in line] == [True]
 
     def rows(table, **wanted):
         with (tmp_path / f"report/tables/divergence-{table}.csv").open() as file:
