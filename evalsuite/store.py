@@ -118,7 +118,7 @@ class RunFolder:
             if found := conflicts(other, {**settings, "models": models}):
                 edited = [each.partition(" was ")[0] for each in found if "(source " in each]
                 redo = (
-                    f", or first run: longscore remove {shlex.join([str(self.path), '--scaling', *edited])}"
+                    f", or first run `longscore remove {shlex.join([str(self.path), '--scaling', *edited])}`"
                 )
                 raise SuiteError(
                     f"{self.path} holds a run with other settings: {'; '.join(found)}. Name another --out"

@@ -109,7 +109,7 @@ def test_a_notebooks_method_may_change_and_is_never_resumed_as_the_same(checkpoi
         HELPER + MINE.replace("1 /", ".5 /"),
     ):
         cells(change, namespace=notebook)
-        with pytest.raises(InputError, match=r"mine was .* Name another `out`"):
+        with pytest.raises(InputError, match=r"mine was .* Name another `out`.* --scaling mine`"):
             run(out=tmp_path)
         assert run() == pytest.approx([by_4], rel=1e-6)
     assert engine.score(["some words to score"], scaling="mine")[0].total != before.total
@@ -289,7 +289,7 @@ def test_in_a_jupyter_kernel(checkpoint, tmp_path, monkeypatch):
     outputs = {name: cell.outputs for name, cell in zip(sources, notebook.cells, strict=True)}
     errors = {name: each for name in outputs for each in outputs[name] if each.output_type == "error"}
     assert list(errors) == ["stale"], errors
-    assert errors["stale"].evalue.endswith("Name another `out`")
+    assert errors["stale"].evalue.endswith("`out`, or first run `longscore remove a --scaling mine`")
 
     def text(name, stream):
         return "".join(each.text for each in outputs[name] if each.get("name") == stream)
