@@ -13,7 +13,7 @@ from evalsuite.options import Options
 from evalsuite.output import print_results
 from evalsuite.samples import NOT_RUN, SKIPPED, Record
 from evalsuite.store import RunFolder
-from evalsuite.stored_run import repeats_a_suite
+from evalsuite.stored_run import begun_runs, repeats_a_suite
 from evalsuite.suites import suite_of_run
 from evalsuite.suites.base import Suite
 from evalsuite.terminal import console, printable
@@ -113,12 +113,7 @@ def _frame(rows: Sequence[Mapping[str, Any]], first: Sequence[str]) -> "DataFram
 def load_run(path: str | os.PathLike[str]) -> Run:
     """Reads the folder that `--out` named, with all its suites. Scores are those that the run stored."""
     top = RunFolder(path)
-    stored = [folder.read() for folder in top.runs() or [top]]
-    # A suite that the command has not reached has only declared its samples.
-    begun = [run for run in stored if run.records] or stored
-    for run in stored:
-        if run not in begun:
-            log.warning("%s holds no samples yet, and is left out.", run.path)
+    begun = begun_runs([folder.read() for folder in top.runs() or [top]])
     named = repeats_a_suite(begun)
     return Run(
         SuiteRecords(

@@ -184,6 +184,15 @@ def _schedule(declaration: Mapping[str, Any]) -> Schedule | None:
     return Schedule(declaration["samples"], settle["seed"], settle["margin"]) if settle else None
 
 
+def begun_runs(runs: list[StoredRun]) -> list[StoredRun]:
+    """Leaves out the suites that a command has declared and not reached, unless it has reached none."""
+    begun = [run for run in runs if run.records] or runs
+    for run in runs:
+        if run not in begun:
+            log.warning("%s holds no samples yet, and is left out.", run.path)
+    return begun
+
+
 def repeats_a_suite(runs: Collection[StoredRun]) -> bool:
     """As a folder of runs with several seeds does. Only their paths then tell them apart."""
     return len({run.manifest["suite"] for run in runs}) < len(runs)

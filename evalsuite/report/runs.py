@@ -18,6 +18,7 @@ from evalsuite.roster import Roster
 from evalsuite.sameness import from_other_data, same_checkpoint, two_files
 from evalsuite.samples import Arm, Length, Record, Source
 from evalsuite.store import RunFolder
+from evalsuite.stored_run import StoredRun, begun_runs
 from evalsuite.suites import SUITES, suite_of_run
 from evalsuite.suites.base import Suite
 
@@ -178,23 +179,22 @@ def _read(name: str, suite: str | None, options: Options) -> Iterator[Entry]:
     wanted = [folder for folder in folders if suite in (None, folder.manifest()["suite"])]
     if not wanted:
         raise SuiteError(f"{name} holds no run of {suite}")
-    for folder in wanted:
-        yield from _read_run(folder, options)
+    for run in begun_runs([folder.read() for folder in wanted]):
+        yield from _read_run(run, options)
 
 
 def _scoring(options: Options) -> Options:
     return replace(options, tasks=None, lengths=None)
 
 
-def _read_run(folder: RunFolder, options: Options) -> Iterator[Entry]:
-    run = folder.read()
+def _read_run(run: StoredRun, options: Options) -> Iterator[Entry]:
     suite = suite_of_run(run, _scoring(options))
     records = run.planned_records()
     if suite.scoring != run.manifest["scoring"]:
         records = list(map(suite.scored, records))
     for arm, group in group_by(records, lambda record: record.arm).items():
         yield Entry(
-            *(arm, suite, str(folder.path), run.manifest["models"][arm.model], {r.source: r for r in group}),
+            *(arm, suite, str(run.path), run.manifest["models"][arm.model], {r.source: r for r in group}),
             declared=run.declared(arm.model),
             looks=Looks.of(run.settled_cells(arm)),
             other_names=set(run.other_names.get(arm, ())),

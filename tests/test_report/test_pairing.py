@@ -183,6 +183,15 @@ def test_bad_flags(report, tmp_path, flags, named):
     assert_refused(report(write_run(tmp_path / "a", NATIVE + YARN), *flags), named)
 
 
+def test_a_suite_that_the_command_has_not_reached_is_left_out(report, tmp_path):
+    write_run(tmp_path / "run/longbench", samples("native", [10, 20]))
+    write_run(tmp_path / "run/passkey", samples("native", [0], "passkey", 300), "passkey")
+    (tmp_path / "run/passkey/samples/all.jsonl").unlink()
+    result = report(tmp_path / "run")
+    assert (result.status, "15.0" in result.out) == (0, True)
+    assert "passkey holds no samples yet, and is left out" in result.err
+
+
 def test_bad_folders(report, native, tmp_path):
     assert_refused(report(native / "samples"), "not a run folder", "--suite")
     (tmp_path / "file").touch()
