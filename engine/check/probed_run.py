@@ -38,7 +38,9 @@ class _NotingPlanner(Planner):
     def _noting(self, rule: PrefillRule) -> PrefillRule:
         def choose(x: SelectionInput) -> Sequence[Tensor]:
             masks = rule.choose(x)
-            self.choices.setdefault(x.layer, {})[x.queries] = [mask.to("cpu", copy=True) for mask in masks]
+            self.choices.setdefault(x.layer, {})[x.query_indices] = [
+                mask.to("cpu", copy=True) for mask in masks
+            ]
             return masks
 
         return replace(rule, choose=choose)

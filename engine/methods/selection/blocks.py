@@ -33,7 +33,7 @@ def block_top_k(selection: Selection, ctx: Context, *, density: Positive = 0.25)
 
         is_forced = _first_or_own(x)
         scores = x.block_scores.unflatten(0, (x.kv_heads, -1)).mean(1).masked_fill(is_forced, math.inf)
-        counts = [[math.ceil(share * (first // BLOCK + 1))] for first in x.queries[::BLOCK]]
+        counts = [[math.ceil(share * (first // BLOCK + 1))] for first in x.query_indices[::BLOCK]]
         return [highest(scores, torch.tensor(counts).to(scores.device, non_blocking=True)) | is_forced]
 
     return with_prefill(selection, PrefillRule(choose))
@@ -84,7 +84,7 @@ def flashprefill(selection: Selection, ctx: Context, *, alpha: float = 0.12) -> 
         drawn.masked_fill_(distances < 0, -math.inf)
         chosen = ((drawn - drawn.amax(-1, keepdim=True)).exp() >= alpha) | (distances < 4)
         chosen[:, :, :2] = True
-        last_two = (x.context_len - 1) // BLOCK - 1 - x.queries.start // BLOCK
+        last_two = (x.context_len - 1) // BLOCK - 1 - x.query_indices.start // BLOCK
         chosen[:, max(last_two, 0) :] = True
         return [chosen]
 

@@ -105,7 +105,7 @@ class StreamingHeads(DecodeRule):
         import torch
 
         limits = torch.tensor([self.sinks if each else x.context_len for each in self.is_streaming])
-        firsts = torch.arange(0, x.queries.stop, size, device=x.block_distances.device)
+        firsts = torch.arange(0, x.query_indices.stop, size, device=x.block_distances.device)
         chosen = firsts < limits.to(firsts.device, non_blocking=True)[:, None, None]
         return [chosen.expand(-1, len(x.block_distances), -1)]
 

@@ -22,7 +22,7 @@ class SelectionInput(ABC):
     layer: int
     kv_heads: int
     scale: float  # of the products of queries and keys
-    queries: range  # the indices of their tokens
+    query_indices: range  # of their tokens
 
     @property
     @abstractmethod

@@ -33,7 +33,7 @@ def _piece(span: int | None) -> int:
 
 def _span_of(x: BuiltInInput, size: int | None) -> range:
     size = size or x.context_len
-    start = x.queries.start // size * size
+    start = x.query_indices.start // size * size
     return range(start, min(start + size, x.context_len))
 
 
@@ -82,7 +82,7 @@ def minference(
         return highest(columns, max(vertical, _FIRST_COLUMNS)), block_distances
 
     def choose(x: BuiltInInput) -> list[Tensor]:
-        queries, keys = _span_of(x, span), x.queries.stop
+        queries, keys = _span_of(x, span), x.query_indices.stop
         columns, block_distances = x.shared(queries, lambda: pattern(x, queries))
         blocks = _along_diagonals(block_distances, x)
         is_covered = blocks[..., None].expand(-1, -1, -1, BLOCK).flatten(2)[..., :keys]
@@ -131,7 +131,7 @@ def flexprefill(
             return [(x.block_distances >= 0).expand(x.kv_heads, -1, -1)]
         found, first = (
             x.shared(queries, lambda: pattern(x, queries)),
-            (x.queries.start - queries.start) // BLOCK,
+            (x.query_indices.start - queries.start) // BLOCK,
         )
         lines = found.columns[:, None, :blocks] | _along_diagonals(found.block_distances, x)
         return [lines | found.cells[:, first : first + rows, :blocks]]

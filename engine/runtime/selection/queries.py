@@ -21,9 +21,9 @@ _Value = TypeVar("_Value")
 
 
 class ObservedQueries(BuiltInInput):
-    def __init__(self, whole: ObservedLayer, queries: range, shared: dict[Hashable, Any]) -> None:
+    def __init__(self, whole: ObservedLayer, indices: range, shared: dict[Hashable, Any]) -> None:
         """All of the context's keys are in the layer's cache. `shared` lasts as long as the layer."""
-        self._whole, self.queries, self._shared = whole, queries, shared
+        self._whole, self.query_indices, self._shared = whole, indices, shared
         self.layer, self.kv_heads, self.scale = whole.layer, whole.kv_heads, whole.scale
         self.context_len = len(whole.tokens)
 
@@ -33,7 +33,7 @@ class ObservedQueries(BuiltInInput):
 
     @cached_property
     def k(self) -> Tensor:
-        return self._whole.k[:, : self.queries.stop].clone()  # a rule may change it
+        return self._whole.k[:, : self.query_indices.stop].clone()  # a rule may change it
 
     @property
     def key_means(self) -> Tensor:
@@ -48,15 +48,15 @@ class ObservedQueries(BuiltInInput):
 
     @cached_property
     def block_distances(self) -> Tensor:
-        blocks = torch.arange(-(-self.queries.stop // BLOCK), device=self._whole.q.device)
-        return blocks[self.queries.start // BLOCK :, None] - blocks
+        blocks = torch.arange(-(-self.query_indices.stop // BLOCK), device=self._whole.q.device)
+        return blocks[self.query_indices.start // BLOCK :, None] - blocks
 
     def scores(self) -> Tensor:
         whole, decoder = self._whole, self._whole.decoder
         entries = whole.once("all entries", lambda: whole.entries_by_head(np.arange(self.context_len)))
         bands = band_queries(self._values, self._rotated, decoder.backend)
         slopes = local_slopes(whole.span.plan, decoder.tp, decoder.backend)
-        scores = attention_scores(bands, entries.first_columns(self.queries.stop), whole.spec, slopes)
+        scores = attention_scores(bands, entries.first_columns(self.query_indices.stop), whole.spec, slopes)
         return whole.all_query_heads(scores.flatten(0, 1))
 
     def between(self, start: int, end: int) -> "ObservedQueries":
@@ -71,11 +71,12 @@ class ObservedQueries(BuiltInInput):
 
     @cached_property
     def _values(self) -> PlanValues:
-        return self._whole.values(self.queries.start, self.queries.stop)
+        return self._whole.values(self.query_indices.start, self.query_indices.stop)
 
     @cached_property
     def _rotated(self) -> list[Tensor]:
-        return self._whole.rotated(self._whole.q[self.queries.start : self.queries.stop], self._values)
+        q = self._whole.q[self.query_indices.start : self.query_indices.stop]
+        return self._whole.rotated(q, self._values)
 
 
 def _block_means(x: Tensor) -> Tensor:
