@@ -20,17 +20,14 @@ from evalsuite.store import RunFolder
 Names: TypeAlias = Collection[tuple[str, str]]  # of a model and a method
 
 
-def spellings_of(folder: RunFolder, methods: Collection[str], model: str | None) -> Names:
-    """All the names under which the folder has these methods, on one model or on any."""
-    models = folder.manifest()["models"]
-    spellings = Spellings(models)
-    names = [(name, spec) for name, settings in models.items() for spec in settings.get("methods", ())]
+def spellings_of(folder: RunFolder, methods: Collection[str], models: Collection[str] | None) -> Names:
+    """All the names under which the folder has these methods on these models, by default on any."""
+    stored = folder.manifest()["models"]
+    spellings = Spellings(stored)
+    names = [(name, spec) for name, settings in stored.items() for spec in settings.get("methods", ())]
     firsts = {name: spellings.first(Arm(*name, None)) for name in names}
-    chosen = {
-        first
-        for (_, spec), first in firsts.items()
-        if spec in methods and (model is None or spellings.first_names.get(model) == first.model)
-    }
+    first_models = {spellings.first_names.get(name) for name in models or stored}
+    chosen = {first for (_, spec), first in firsts.items() if spec in methods and first.model in first_models}
     return {name for name, first in firsts.items() if first in chosen}
 
 

@@ -18,7 +18,7 @@ def main(arguments: Sequence[str], prog: str = "longscore remove") -> int:
     parser = folder_parser(prog, "Delete a method's samples from a run folder that nothing is writing to.")
     add = parser.add_argument
     add("--scaling", "--method", nargs="+", required=True, metavar="SPEC", help="as `score` shows them")
-    add("--model", metavar="NAME", help="only from this model")
+    add("--model", nargs="+", metavar="NAME", help="only from these models")
     return run_command(lambda: _remove(parser.parse_args(arguments)), InputError)
 
 
@@ -42,9 +42,12 @@ def _remove(flags: argparse.Namespace) -> None:
 
 
 def _check_names(flags: argparse.Namespace, models: Sequence[tuple[str, Mapping[str, Any]]]) -> None:
-    if flags.model and flags.model not in dict(models):
-        raise InputError(f"{flags.folder} has no model {flags.model}; it has {', '.join(dict(models))}")
-    known = {spec: None for name, each in models if flags.model in (None, name) for spec in each["methods"]}
+    names = dict(models)
+    if absent := next((name for name in flags.model or () if name not in names), None):
+        raise InputError(f"{flags.folder} has no model {absent}; it has {', '.join(names)}")
+    known = {
+        spec: None for name, each in models if name in (flags.model or names) for spec in each["methods"]
+    }
     if absent := next((spec for spec in flags.scaling if spec not in known), None):
         has = f"It has {', '.join(known)}" if known else "It is empty"
         raise InputError(f"{flags.folder} has no method {absent}.{closest(absent, known)} {has}")

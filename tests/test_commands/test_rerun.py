@@ -219,6 +219,17 @@ def test_a_folder_of_format_1_says_what_it_needs(run, longscore):
     assert "3 had the same result" in longscore("rerun", "run", "--out", "again").err
 
 
+def test_a_method_is_removed_from_the_named_models_alone(custom, longscore, checkpoint):
+    models = ["model", *(str(checkpoint(rms_norm_eps=eps)) for eps in (0.25, 0.5))]
+    assert custom("--model", *models, "--scaling", "native", "ntk", "--limit", 1).status == 0
+    assert_refused(
+        longscore("remove", "run", "--scaling", "ntk", "--model", "model", "other"), "no model other"
+    )
+    assert longscore("remove", "run", "--scaling", "ntk", "--model", *models[:2]).status == 0
+    left = {(sample["model"], sample["scaling"]) for sample in read_samples(Path("run"))}
+    assert left == {(model, "native") for model in models} | {(models[2], "ntk")}
+
+
 @pytest.mark.slow
 def test_an_edited_method_is_done_again(custom, longscore):
     Path("mine.py").write_text(PLUGIN)
