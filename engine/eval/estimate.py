@@ -13,6 +13,8 @@ from engine.requests import Request, Score
 from engine.runtime.core import DEFAULT_CHUNK_SIZE, EngineCore
 from engine.runtime.executor import Executor
 from engine.runtime.intake import Intake
+from engine.runtime.jobs import Generation, Job
+from engine.runtime.memory import MemoryPlanner
 from engine.runtime.work import WorkMeter
 from engine_kernels.reference import HEAD_SLICE, Backend
 
@@ -36,19 +38,21 @@ def estimate(core: EngineCore, requests: Iterable[Request]) -> Estimate:
         (job.plan.key, hash(job.prompt.tobytes())): meter.cost(job, end=len(job.prompt)) for job in jobs
     }
     least = sum(prefills.values())
+    room = core.room()
+    sizes = [_sizes(core.memory, job, room) for job in jobs]
     return Estimate(
-        max(
-            (
-                core.memory.cache_for(job.plan).size_bytes(backend) + core.memory.context_bytes(job.plan)
-                for job in jobs
-            ),
-            default=0,
-        ),
-        core.memory.weight_bytes
-        + max((core.memory.needed_bytes(job.plan, layerwise=False) for job in jobs), default=0),
+        max((cache for cache, _ in sizes), default=0),
+        core.memory.weight_bytes + max((needed for _, needed in sizes), default=0),
         least / rate,
         (least + sum(meter.cost(job, start=len(job.prompt)) for job in jobs)) / rate,
     )
+
+
+def _sizes(memory: MemoryPlanner, job: Job, room: float) -> tuple[int, int]:
+    """Its cache, and that with its working memory, in the way that it would run with so much room."""
+    layerwise, needed = memory.way_to_run(job.plan, isinstance(job, Generation), room)
+    cache = memory.cache_for(job.plan, layerwise).size_bytes(memory.backend)
+    return cache + memory.context_bytes(job.plan), needed
 
 
 @functools.cache

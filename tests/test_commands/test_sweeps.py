@@ -9,6 +9,7 @@ from benches.synthetic import LLAMA_8B
 from engine import InputError, api
 from engine.eval.flags import read_flags
 from engine.eval.sweep import plan_sweep
+from engine.runtime.core import EngineCore
 from tests.support.files import assert_refused, read_samples
 from tests.support.plugins import write_plugin
 
@@ -96,6 +97,21 @@ def test_a_dry_run_counts_what_is_missing_and_writes_nothing(evaluate, tmp_path)
     assert rerope["cache_bytes"] == 1.5 * native["cache_bytes"]
     assert rerope["memory_bytes"] > native["memory_bytes"] > native["cache_bytes"]
     assert 0 < native["least_seconds"] < rerope["least_seconds"]
+
+
+def test_a_dry_run_gives_the_cache_that_a_run_takes_layer_by_layer(evaluate, tmp_path, monkeypatch):
+    def planned():
+        return json.loads(evaluate(*flags, "--dry-run", "--json").out)["dry_run"][0]
+
+    flags = ("--suite", "perplexity", "--lengths", "2k", "--limit", "1", "--chunk-size", "256")
+    monkeypatch.setattr("engine.eval.estimate._measured_rate", lambda *_: 1e9)  # its run needs room too
+    whole = planned()
+    needed = whole["memory_bytes"] - api.Engine(whole["model"])._core.memory.weight_bytes
+    with mock.patch.object(EngineCore, "room", return_value=needed - 1):
+        by_layer = planned()
+        assert evaluate(*flags, "--out", tmp_path).status == 0
+    assert read_samples(tmp_path)[0]["cache_bytes"] == by_layer["cache_bytes"] < whole["cache_bytes"]
+    assert by_layer["memory_bytes"] < whole["memory_bytes"]
 
 
 def test_a_card_is_planned_from_the_config_alone(evaluate, tmp_path):
