@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,6 +9,7 @@ from engine.methods.plugins import SOURCES
 from engine.methods.registry import METHODS
 from evalsuite.metrics.plugins import PLUGIN_METRICS
 from tests.support.files import write_rows
+from tests.support.mock_server import KEY
 from tests.support.runs import write_data
 from tests.support.tiny import edited
 
@@ -62,3 +64,16 @@ def run(evaluate, checkpoint, tmp_path, monkeypatch):
         return evaluate(*flags, "--model", model, "--out", out, "--json")
 
     return command
+
+
+@pytest.fixture
+def only_loopback(monkeypatch, tmp_path):
+    """No proxy, key or URL of the user's is used, and the hub is not asked."""
+    for name in list(os.environ):
+        if name.upper().endswith("_PROXY") or name.startswith("OPENAI_"):
+            monkeypatch.delenv(name)
+    for name, value in {"no_proxy": "*", "OPENAI_API_KEY": KEY, "HF_HUB_OFFLINE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.chdir(tmp_path)

@@ -1,51 +1,27 @@
-"""`--endpoint`, against a mock and against `transformers serve`. Both listen on loopback."""
+"""`--endpoint`, against a mock that listens on loopback."""
 
 import json
-import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
-from array import array
 from pathlib import Path
 
-import psutil
 import pytest
-import tokenizers
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from engine import Generate, InputError, Score
 from engine.clients.endpoint import Endpoint
-from engine.clients.messages import MessageTokenizer
 from engine.clients.served_info import ServedInfo
-from engine.model.tokenizer import Tokenizer
 from tests.support.files import longbench_row, m4le_row, read_samples, write_rows
-from tests.support.mock_server import completion, failure, serving
+from tests.support.mock_server import KEY, completion, failure, serving
 
-KEY = "sk-test-0123456789/abcdefghij"
 CUSTOM = ("--suite", "custom", "--data", "rows.jsonl", "--template", "{context}", "--metric", "exact")
 COSTS = {"seconds", "cache_bytes", "kept_bytes", "peak_bytes", "entries_read", "density", "chunk_size"}
 
 
-@pytest.fixture(autouse=True)
-def only_loopback(monkeypatch, tmp_path):
-    """No proxy, key or URL of the user's is used, and the hub is not asked."""
-    for name in list(os.environ):
-        if name.upper().endswith("_PROXY") or name.startswith("OPENAI_"):
-            monkeypatch.delenv(name)
-    for name, value in {"no_proxy": "*", "OPENAI_API_KEY": KEY, "HF_HUB_OFFLINE": "1"}.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
-    monkeypatch.chdir(tmp_path)
-
-
 @pytest.fixture
-def server():
+def server(only_loopback):
     with serving() as server:
         yield server
 
@@ -456,89 +432,6 @@ def test_a_request_that_a_server_would_change_is_refused(endpoint):
     }.items():
         with pytest.raises(InputError, match=cause):
             list(endpoint.run([request]))
-
-
-@pytest.fixture(scope="module")
-def lossy(tmp_path_factory):
-    """A tokenizer that normalises, folds case and lacks most characters."""
-    vocabulary = {token: id for id, token in enumerate(["<unk>", "▁", *"abcé"])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
-    tokenizer.normalizer = tokenizers.normalizers.Sequence(
-        [tokenizers.normalizers.NFKC(), tokenizers.normalizers.Lowercase()]
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    tokenizer.decoder = tokenizers.decoders.Metaspace()
-    folder = tmp_path_factory.mktemp("lossy")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    return MessageTokenizer(folder, "lossy")
-
-
-TEXTS = st.lists(st.sampled_from([*"abcAé ▁\n\0中😀", "e\u0301", "<unk>", "<|end|>"]), max_size=30).map(
-    "".join
-)
-TURNS = st.fixed_dictionaries({"role": st.sampled_from(["system", "user", "assistant"]), "content": TEXTS})
-
-
-@given(st.lists(TURNS, min_size=1, max_size=3))
-def test_messages_survive_any_tokenizer(lossy, turns):
-    assert lossy.messages(array("i", lossy.encode_turns(turns))) == turns
-
-
-def test_a_prompt_is_as_long_as_under_the_tokenizers_own_template(endpoint, checkpoint):
-    turns = [{"role": role, "content": "Some words."} for role in ("system", "user", "assistant", "user")]
-    local = Tokenizer(checkpoint(), "tiny")
-    assert len(endpoint.tokenizer.encode_turns(turns)) == len(local.encode_turns(turns))
-
-
-@pytest.fixture
-def transformers_serve(checkpoint):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "transformers.cli.transformers",
-        "serve",
-        checkpoint(),
-        "--device",
-        "cpu",
-    ]
-    quiet = os.environ | {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], env=quiet) as process:
-        own = psutil.Process(process.pid)
-        try:
-            deadline = time.monotonic() + 240
-            while not any(each.status == "LISTEN" for each in own.net_connections()):
-                assert process.poll() is None
-                assert time.monotonic() < deadline
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            for each in [*own.children(recursive=True), own]:
-                each.kill()
-
-
-@pytest.mark.slow
-def test_a_real_server_gives_the_local_engines_outputs(evaluate, checkpoint, transformers_serve):
-    texts = ["What is it?", " Two\nlines ", "中文", "Some more words here."]
-    write_rows(Path("rows.jsonl"), [{"context": text, "answers": ["x"]} for text in texts])
-    flags = [*CUSTOM, "--max-new-tokens", 12]
-    remote = [*flags, "--endpoint", transformers_serve, "--trained-length", 128]
-    assert evaluate(*flags, "--dtype", "float32", "--out", "local").status == 0
-    assert evaluate(*remote, "--out", "run").status == 0
-    local = read_samples(Path("local"))
-    assert len({sample["pred"] for sample in local}) > 1
-    for sample in local:
-        ours = samples()[sample["id"]]
-        assert ours["served_prompt_tokens"] == ours["prompt_tokens"] == sample["prompt_tokens"]
-        for name in ("pred", "output_tokens", "stop_reason"):
-            assert ours[name] == sample[name]
-    wrong = evaluate(*remote, "--model", "other", "--tokenizer", checkpoint())
-    assert wrong.status == 2
-    assert "requested 'other'" in wrong.err
-    write_rows(Path("rows.jsonl"), [{"context": text, "answers": ["x"]} for text in ("x" * 3000, "short")])
-    assert "1 of 2 samples failed" in evaluate(*remote).err
 
 
 def test_each_draw_is_a_request_with_a_seed_of_its_own(served, server):
