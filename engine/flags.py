@@ -3,17 +3,18 @@
 import argparse
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.methods.plugins import load_plugin
-from evalsuite.options import count
+from evalsuite.options import Options, count
 from evalsuite.settings import add_flags, setting, settings_of
 from evalsuite.terminal import Parser
 
 DEFAULT_MODEL = "EleutherAI/pythia-160m"
 PLUGIN_HELP = "Python files of methods and metrics"
 MODEL, ENGINE = "model", "engine"  # headings of --help. Each pair may have its own settings of the first
+_OF_A_TEXT = ("data", "text_field", "join")
 _WHOLE = 2**40  # more tokens than any step holds
 
 
@@ -65,6 +66,25 @@ def load_plugins(arguments: Sequence[str] | None) -> list[str]:
     add_plugin_flag(early)
     files = early.parse_known_args(arguments)[0].plugin or ()
     return [name for file in dict.fromkeys(files) for name in load_plugin(file)]
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that takes one model."""
+    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
+    parser.add_argument("--adapter", metavar="ID_OR_DIR", help="a PEFT LoRA adapter to merge into it")
+
+
+def add_text_flags(parser: argparse.ArgumentParser, heading: str) -> None:
+    """For a command that reads a text as the perplexity suite does."""
+    of_a_text = (each for each in settings_of(Options) if each.name in _OF_A_TEXT)
+    helps = {"data": "text files, folders or rows, as for the perplexity suite"}
+    add_flags(
+        parser, (replace(each, group=heading, help=helps.get(each.name, each.help)) for each in of_a_text)
+    )
+
+
+def text_options(flags: argparse.Namespace) -> Options:
+    return Options(**{name: getattr(flags, name) for name in _OF_A_TEXT})
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:

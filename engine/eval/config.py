@@ -3,17 +3,14 @@
 import argparse
 import json
 import re
-import tomllib
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 from engine.errors import InputError
 from engine.eval.settings import METHOD_PREFIX, OF_A_SERVER, Given, Settings, Table
 from engine.flags import OF_A_MODEL
 from engine.methods.plugins import load_plugin
-from evalsuite.data.files import read_text
-from evalsuite.data.limits import check_nesting, too_deep
+from evalsuite.data.files import read_toml
 from evalsuite.errors import choose, closest
 from evalsuite.options import Options
 from evalsuite.settings import Setting, flag, settings_of
@@ -124,18 +121,6 @@ class Config:
     def _error(self, message: str, where: str = "") -> InputError:
         place = ", ".join(filter(None, (self._file, where)))
         return InputError(f"{place}: {message}" if place else message)
-
-
-def read_toml(path: str) -> dict[str, Any]:
-    text = read_text(Path(path).expanduser())
-    try:
-        values = tomllib.loads(text)
-    except ValueError as error:  # not only TOMLDecodeError: int() refuses thousands of digits
-        raise InputError(f"{path} is not TOML: {error}") from error
-    except RecursionError as error:
-        raise too_deep(path) from error
-    check_nesting(values, path)
-    return values
 
 
 def _without(table: Table, names: Collection[str]) -> Table:

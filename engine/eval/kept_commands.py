@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from engine.errors import InputError
-from engine.eval.config import config_text, listed, read_toml
+from engine.eval.config import config_text, listed
 from engine.flags import OF_THE_ENGINE
 from engine.methods.plugins import ENTRY_POINTS
 from evalsuite import __version__
-from evalsuite.data.files import parse_json, read_text, write_atomically
+from evalsuite.data.files import parse_json, read_text, read_toml, write_atomically
 from evalsuite.shapes import misfit
 from evalsuite.store import RunFolder
 

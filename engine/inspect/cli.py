@@ -6,9 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engine.errors import InputError, NumericalError, ProcessLost
-from engine.flags import DEFAULT_MODEL, add_engine_flags, add_plugin_flag, engine_settings, load_plugins
+from engine.flags import (
+    add_engine_flags,
+    add_model_flags,
+    add_plugin_flag,
+    add_text_flags,
+    engine_settings,
+    load_plugins,
+    text_options,
+)
 from engine.methods.spec import Chain
-from evalsuite.options import Options, count, flag
+from evalsuite.options import count, flag
 from evalsuite.suites.perplexity import Perplexity
 from evalsuite.terminal import Parser, console, run_command
 
@@ -36,7 +44,7 @@ def _read_text(flags: argparse.Namespace) -> str | None:
         if given := next((name for name in _NEED_A_TEXT if getattr(flags, name)), None):
             raise InputError(f"{flag(given)} applies to a text; name one with --data")
         return None
-    suite = Perplexity(Options(data=flags.data, text_field=flags.text_field, join=flags.join))
+    suite = Perplexity(text_options(flags))
     suite.read()
     return suite.documents[0]
 
@@ -76,18 +84,15 @@ def _parser(prog: str) -> Parser:
     add("--scaling", "--method", nargs="+", required=True, metavar="SPEC", help="the methods")
     add("--baseline", default="native", metavar="SPEC", help="drawn beside them (default: %(default)s)")
     add_plugin_flag(parser)
-    add("--model", default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
-    add("--adapter", metavar="ID_OR_DIR", help="a PEFT LoRA adapter to merge into it")
+    add_model_flags(parser)
     add(
         "--length", type=count, metavar="N", help="in tokens (default: twice the window, or a shorter text's)"
     )
     add("--out", default="inspection", metavar="DIR", help="the folder to write (default: %(default)s)")
     add("--figures", nargs="+", choices=["pdf", "svg", "png"], default=["pdf"], help="formats (default: pdf)")
 
+    add_text_flags(parser, "text, of which the first document is read")
     add = parser.add_argument_group("with a text").add_argument
-    add("--data", nargs="+", metavar="PATH", help="as for the perplexity suite. The first document is read")
-    add("--text-field", metavar="NAME", help="the field of each row that holds its text (default: text)")
-    add("--join", action="store_true", default=None, help="join all documents into one")
     add(
         "--last-tokens",
         type=count,

@@ -5,10 +5,17 @@ import re
 from collections.abc import Sequence
 
 from engine.errors import InputError, NumericalError, ProcessLost
-from engine.flags import DEFAULT_MODEL, add_engine_flags, add_plugin_flag, load_plugins
+from engine.flags import (
+    add_engine_flags,
+    add_model_flags,
+    add_plugin_flag,
+    add_text_flags,
+    load_plugins,
+    text_options,
+)
 from engine.methods.spec import Chain
 from engine.tune.budget import Budget
-from evalsuite.options import Options, count
+from evalsuite.options import count
 from evalsuite.suites.perplexity import Perplexity
 from evalsuite.terminal import Parser, run_command
 
@@ -23,7 +30,7 @@ def main(arguments: Sequence[str] | None = None, prog: str = "python -m engine.t
                 f"{chain} can score only tokens after a context, and tune scores whole windows. Sweep its "
                 "parameters with `longscore eval --suite perplexity --last-tokens N`"
             )
-        suite = Perplexity(Options(data=flags.data, text_field=flags.text_field, join=flags.join))
+        suite = Perplexity(text_options(flags))
         suite.read()
 
         from engine.tune.run import tune
@@ -39,8 +46,7 @@ def _parser(prog: str) -> Parser:
         description="Search for the method and parameters with the lowest perplexity at a length.",
     )
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, metavar="ID_OR_DIR", help="default: %(default)s")
-    add("--adapter", metavar="ID_OR_DIR", help="a PEFT LoRA adapter to merge into it")
+    add_model_flags(parser)
     add("--length", type=count, required=True, metavar="N", help="the target length in tokens, such as 8k")
     add(
         "--budget",
@@ -57,9 +63,6 @@ def _parser(prog: str) -> Parser:
         help="start from these (default: all that reach the length)",
     )
     add_plugin_flag(parser)
-    add("--data", nargs="+", metavar="PATH", help="text, as for the perplexity suite")
-    add("--text-field", metavar="NAME", help="the field of each row that holds its text")
-    add("--join", action="store_true", default=None, help="join all documents into one")
     add(
         "--limit",
         type=count,
@@ -68,6 +71,7 @@ def _parser(prog: str) -> Parser:
     )
     add("--seed", type=int, default=0, metavar="N", help="for the search over frequencies")
     add("--json", action="store_true", help="results on stdout as JSON; all else goes to stderr")
+    add_text_flags(parser, "text")
     add_engine_flags(parser)
     return parser
 

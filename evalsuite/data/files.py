@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import tempfile
+import tomllib
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -104,6 +105,18 @@ def read_prose(file: File) -> str:
         if 4 * len(line) > limits.TEXT_BYTES:  # a character has at most four bytes
             limits.check_text([line], f"{file}, line {number}: it")
     return text
+
+
+def read_toml(path: str) -> dict[str, Any]:
+    text = read_text(Path(path).expanduser())
+    try:
+        values = tomllib.loads(text)
+    except ValueError as error:  # not only TOMLDecodeError: int() refuses thousands of digits
+        raise SuiteError(f"{path} is not TOML: {error}") from error
+    except RecursionError as error:
+        raise limits.too_deep(path) from error
+    limits.check_nesting(values, path)
+    return values
 
 
 def parse_json(text: str, file: File | str, first_line: int = 1) -> Any:

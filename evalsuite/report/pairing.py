@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from evalsuite.contexts import parse_context
-from evalsuite.errors import SuiteError, closest
+from evalsuite.errors import SuiteError
 from evalsuite.report.runs import Entry, differing
-from evalsuite.report.selection import extends
+from evalsuite.report.selection import matching
 from evalsuite.results import group_by
 from evalsuite.samples import NOT_RUN, Record, Source
 
@@ -81,17 +81,14 @@ def pair_up(entries: Sequence[Entry], baseline: str | None, common: bool) -> lis
     Entries are left with the same samples under the same ids, or else refused. One that is dropped can
     still be a baseline.
     """
-    named = [entry for entry in entries if entry.is_named(baseline or "native")]
-    if baseline and not named:
-        named = [entry for entry in entries if extends(entry, baseline)]
-        if len(specs := list(dict.fromkeys(entry.arm.scaling for entry in named))) > 1:
-            raise SuiteError(f"--baseline '{baseline}' could mean {' or '.join(specs)}; name one")
-    if baseline and not named:
-        labels = [entry.label for entry in entries]
-        raise SuiteError(
-            f"--baseline '{baseline}' is not in the runs.{closest(baseline, labels)} "
-            f"They hold: {'; '.join(labels)}"
-        )
+    named = (
+        matching(entries, baseline, "compare with")
+        if baseline
+        else [e for e in entries if e.is_named("native")]
+    )
+    specs = dict.fromkeys(entry.arm.scaling for entry in named)
+    if baseline and len(specs) > 1 and not named[0].is_named(baseline):
+        raise SuiteError(f"--baseline '{baseline}' could mean {' or '.join(specs)}; name one")
 
     def plainest(among: Sequence[Entry]) -> Entry:
         return min(among, key=lambda e: (e not in named, not e.is_native, bool(e.arm.context)))

@@ -1,14 +1,11 @@
 """Which methods a report shows, in what order and under what names. None of it changes a figure's value."""
 
 import argparse
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
-from evalsuite.data.files import read_text
-from evalsuite.data.limits import too_deep
+from evalsuite.data.files import read_toml
 from evalsuite.errors import SuiteError, closest
 from evalsuite.report.budgets import links
 from evalsuite.report.runs import Alias, Entry
@@ -37,8 +34,8 @@ class Selection:
 
     def set_ranks(self, entries: Sequence[Entry]) -> None:
         """`entries` are those of all suites, since a name need not be in each."""
-        chosen = [_matching(entries, name, "show") for name in self.methods] or [list(entries)]
-        dropped = {entry for name in self.drop for entry in _matching(entries, name, "drop")}
+        chosen = [matching(entries, name, "show") for name in self.methods] or [list(entries)]
+        dropped = {entry for name in self.drop for entry in matching(entries, name, "drop")}
         for entry in entries:
             ranks = (rank for rank, group in enumerate(chosen) if entry in group)
             entry.rank = None if entry in dropped else next(ranks, None)
@@ -48,7 +45,7 @@ class Selection:
     def set_names(self, entries: Sequence[Entry]) -> None:
         aliases, models, labels = dict[Entry, Alias](), dict[Entry, str](), dict[Entry, str]()
         # A name that stands for fewer entries comes later, and so wins.
-        found = {old: _matching(entries, old, "rename") for old in self.rename}
+        found = {old: matching(entries, old, "rename") for old in self.rename}
         for old in sorted(found, key=lambda old: -len(found[old])):
             new, varying = self.rename[old], _varying_settings([e for e in found[old] if e.shown])
             for entry in found[old]:
@@ -82,10 +79,10 @@ def _check_names(entries: Sequence[Entry]) -> None:
                 )
 
 
-def _matching(entries: Sequence[Entry], name: str, purpose: str) -> list[Entry]:
+def matching(entries: Sequence[Entry], name: str, purpose: str) -> list[Entry]:
     """The entries of just that name, or else those whose spec only adds settings to it."""
     found = [entry for entry in entries if name and entry.is_named(name)]
-    if found := found or [entry for entry in entries if name and extends(entry, name)]:
+    if found := found or [entry for entry in entries if name and _extends(entry, name)]:
         return found
     labels = list(dict.fromkeys(entry.label for entry in entries))
     raise SuiteError(
@@ -100,7 +97,7 @@ def _parsed(spec: str) -> list[tuple[str, list[str]]]:
     return [(name, list(filter(None, settings.split(",")))) for name, _, settings in parts]
 
 
-def extends(entry: Entry, spec: str) -> bool:
+def _extends(entry: Entry, spec: str) -> bool:
     ours, theirs = _parsed(entry.arm.scaling), _parsed(spec)
     if entry.arm.context or [name for name, _ in ours] != [name for name, _ in theirs]:
         return False
@@ -117,13 +114,7 @@ def _varying_settings(entries: Sequence[Entry]) -> set[str]:
 
 
 def _read_config(path: str) -> dict[str, Any]:
-    text = read_text(Path(path).expanduser())
-    try:
-        values = tomllib.loads(text)
-    except ValueError as error:
-        raise SuiteError(f"{path} is not TOML: {error}") from error
-    except RecursionError as error:
-        raise too_deep(path) from error
+    values = read_toml(path)
     keys = [each.name for each in fields(Selection)]
     if unknown := [key for key in values if key not in keys]:
         hint = closest(unknown[0], keys)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from evalsuite.report.cells import score_cells, tells_its_suite
-from evalsuite.report.metrics import in_points
+from evalsuite.report.metrics import in_points, is_divergence
 from evalsuite.report.runs import Entry
 from evalsuite.report.study import Study, in_order
 from evalsuite.report.table import Cell, Table
@@ -13,7 +13,7 @@ from evalsuite.results import OVERALL, group_by
 
 def summary_table(studies: Sequence[Study]) -> Table:
     """A column is of the whole task, or else of its longest length."""
-    header, columns, lower = ["method"], list[dict[Entry, Cell]](), []
+    header, columns, lower, results = ["method"], list[dict[Entry, Cell]](), [], []
     for study in studies:
         for task in study.headlines:
             place = task, study.lengths(task)[-1]
@@ -26,8 +26,9 @@ def summary_table(studies: Sequence[Study]) -> Table:
             ]
             header.append(" ".join(dict.fromkeys(filter(None, words))))
             columns.append(score_cells(study, place))
-            scores = [study.scores[entry][place] for entry in study.entries if place in study.scores[entry]]
-            lower += header[-1:] * any(not in_points(score.result) for score in scores)
+            own = [study.scores[e][place].result for e in study.entries if place in study.scores[e]]
+            lower += header[-1:] * (not all(map(in_points, own)))
+            results += own
     entries = in_order([entry for study in studies for entry in study.entries])
     methods = list(group_by(entries, _identity).values())
     rows = [
@@ -35,7 +36,7 @@ def summary_table(studies: Sequence[Study]) -> Table:
         for name, group in zip(_names([group[0] for group in methods]), methods, strict=True)
     ]
     note = f"Lower is better for {', '.join(lower)}." if lower else ""
-    if any(study.suite.name == "divergence" for study in studies):
+    if any(map(is_divergence, results)):
         note += " Divergence is the mean KL divergence of the next token's distribution, in nats."
     return Table("summary", "Scores across suites", header, rows, note, repeats=len(studies) == 1)
 
