@@ -121,7 +121,7 @@ def test_a_rule_may_change_its_tensors(checkpoint, backend, positions):
     ("decorator", "hidden", "shown"),
     [
         (eviction, "q", "attention, k, kv_heads, layer, queries, scale, tokens, v"),
-        (selection, "between", "block_distances, block_scores, k, kv_heads, layer, q, queries, scale"),
+        (selection, "between", "block_distances, block_scores, k, kv_heads, layer, q, query_indices, scale"),
     ],
 )
 def test_a_rule_sees_only_the_documented_members(checkpoint, decorator, hidden, shown):
