@@ -166,7 +166,9 @@ class Search:
         if (best := self.best(plain)) is None:
             return
         tuned, native = self._last_row(best), self._last_row(_NATIVE)
-        divisors = (native.freq[0, 0] / tuned.freq[0, 0]).tolist()
+        pairs = zip(native.freq[0, 0].tolist(), tuned.freq[0, 0].tolist(), strict=True)
+        # Some checkpoints, such as Gemma 4, have pairs that do not turn.
+        divisors = [own / scaled if own else 1.0 for own, scaled in pairs]
         amplitude = float(tuned.amp[0, 0] / native.amp[0, 0])
         for _ in range(100 * self._budget.size):
             if not self._budget.allows():
@@ -194,7 +196,10 @@ class Search:
 
     def _only_scales_frequencies(self, chain: Chain) -> bool:
         plan = self._scaled_layer(chain)
-        return not chain.has_plugin and plan.slopes is None and plan.bands == (Band(),) and bool(plan.freq)
+        if chain.has_plugin or plan.slopes is not None or plan.bands != (Band(),) or not plan.freq:
+            return False
+        # No finite divisor stops a pair, as `p-rope` does.
+        return bool(self._last_row(chain).freq[0, 0][self._last_row(_NATIVE).freq[0, 0] != 0].all())
 
     def _last_row(self, chain: Chain) -> PlanValues:
         ctx = context(self._config, chain, self._length, self._length)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from engine import Engine
+from engine.tune.trials import Trials
 from tests.support.files import assert_refused
 
 TEXT = "".join(f"Line {n} of the text. " for n in range(30))
@@ -51,6 +52,22 @@ def test_it_can_start_from_named_methods_and_stop_on_time(tune, flags):
 def test_an_alibi_model_gets_its_own_methods(tune, flags, checkpoint):
     found = json.loads(tune(*flags, "--model", checkpoint("bloom"), "--trained-length", "64").out)
     assert any(trial["scaling"].startswith("alibi-pi") for trial in found["trials"])
+
+
+@pytest.mark.parametrize(
+    ("family", "starts"), [("llama", ["p-rope+longrope", "longrope"]), ("gemma4_text", ["longrope"])]
+)
+def test_pairs_that_do_not_turn_leave_the_search_over_frequencies_working(
+    tune, flags, checkpoint, monkeypatch, family, starts
+):
+    def favouring_p_rope(trials, chain, rival=None):
+        return measured(trials, chain, rival) / (1 + 100 * ("p-rope" in str(chain)))
+
+    measured = Trials.perplexity
+    monkeypatch.setattr(Trials, "perplexity", favouring_p_rope)
+    found = tune(*flags, "--model", checkpoint(family), "--scaling", *starts, "--budget", "12")
+    assert found.status == 0, found.err
+    assert any("long_factor" in trial["scaling"] for trial in json.loads(found.out)["trials"])
 
 
 def test_too_little_text_is_refused(tune, flags):
