@@ -56,7 +56,9 @@ def _run(flags: argparse.Namespace, text: str | None) -> None:
     from engine.inspect.inspection import inspect
     from engine.inspect.summary import print_summary
 
-    engine = Engine(flags.model, adapter=flags.adapter, **engine_settings(flags))
+    # With no text, a fixed dtype keeps the weights unread.
+    settings = ({} if text else {"dtype": "float32"}) | engine_settings(flags)
+    engine = Engine(flags.model, adapter=flags.adapter, **settings)
     given = {name: getattr(flags, name) for name in ("length", "baseline", "last_tokens", "rows", "layers")}
     status = console(sys.stderr)
     with Progress(console=status, transient=True, disable=not (text and status.is_terminal)) as bar:

@@ -1,6 +1,6 @@
 """`longscore inspect`, and its function. tests/test_engine/test_inspection.py checks the numbers."""
 
-import shutil
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +31,9 @@ def command(capsys, checkpoint, tmp_path, monkeypatch):
 
 def test_positions_are_drawn_from_the_config_alone(command, checkpoint, tmp_path):
     (model := tmp_path / "model").mkdir()
-    shutil.copy(checkpoint() / "config.json", model)
+    config = json.loads((checkpoint() / "config.json").read_text())
+    del config["dtype"]  # which a run would look up in the weights
+    (model / "config.json").write_text(json.dumps(config))
     plugin = write_plugin(tmp_path, BY_LAYER_AND_HEAD)
     status, printed = command("--scaling", "uneven", "--plugin", plugin, "--length", "128k", model=model)
     assert (status, "131,070" in printed) == (0, True), printed
