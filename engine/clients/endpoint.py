@@ -50,7 +50,7 @@ class Endpoint:
         if not self._has_answered:
             with self._connection() as (portal, client):
                 if error := portal.call(self._probe, client, {}):
-                    raise InputError(self._why_it_stops(error))
+                    raise self._stop(error)
             self._has_answered = True
         return self
 
@@ -130,8 +130,7 @@ class Endpoint:
             # Status codes do not tell the two apart: servers give 400 for a long prompt and for a wrong name.
             if not (general := await self._probe(client, fields)):
                 return NoAnswer(self._describe(error))
-            kind = ProcessLost if _may_pass(general) else InputError
-            raise kind(self._why_it_stops(general)) from None
+            raise self._stop(general) from None
         try:
             reply = read_reply(response, request.stop_strings, self.tokenizer)
         except NoAnswer as error:
@@ -166,13 +165,15 @@ class Endpoint:
             text = str(error)
         return " ".join(self._server.without_parts_of_key(text).split())[:_LONGEST_ERROR].rstrip(".:")
 
-    def _why_it_stops(self, error: Exception) -> str:
+    def _stop(self, error: Exception) -> InputError | ProcessLost:
+        """What ends the run, after an error that every request would meet."""
         server, hint = self._server, ""
         if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
             hint = f". Check the key in {server.key_variable}" + ", which is not set" * (not server.key)
         elif isinstance(error, openai.NotFoundError | NoAnswer):
             hint = ". Check the model's name, and the URL, which most often ends in /v1"
-        return f"{server.url} does not answer for {self._model} ({self._describe(error)}){hint}"
+        kind = ProcessLost if _may_pass(error) else InputError
+        return kind(f"{server.url} does not answer for {self._model} ({self._describe(error)}){hint}")
 
     def _warn_of_doubts(self, request: Generate, reply: Reply) -> None:
         """Of what can spoil a score though the server reports no error."""

@@ -147,7 +147,7 @@ def test_a_port_where_nothing_listens(served, monkeypatch):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         done = served(url=f"http://127.0.0.1:{unused.getsockname()[1]}/v1")
-    assert done.status == 2
+    assert done.status == 1
     assert "does not answer for remote (Connection error" in done.err
 
 
@@ -174,6 +174,7 @@ def test_a_server_that_goes_down_stops_the_run_and_keeps_its_answers(served, ser
     done = served("--concurrency", 1)
     assert (done.status, list(samples())) == (1, ["a"])
     assert "run the same command to go on" in done.err
+    assert (served().status, list(samples())) == (1, ["a"])  # as it is still down
 
 
 def test_concurrency_is_reached_and_not_passed(served, server):
