@@ -41,5 +41,10 @@ def _parser(prog: str, known: Sequence[Setting]) -> Parser:
         metavar=("MODEL", "SPEC"),
         help="a model with methods of its own",
     )
-    add("--config", metavar="FILE", help="a TOML file of these flags; those given here take precedence")
+    add(
+        "--config",
+        metavar="FILE",
+        help="a TOML file of these flags. Those given here take precedence, but --model and --scaling "
+        "add a pair to the file's pairs",
+    )
     return parser

@@ -36,9 +36,10 @@ def selection(
 ) -> Any:
     """Registers `function(x, *, key=default, ...)` under its name, with hyphens, as sparse prefill.
 
-    It is given a `SelectionInput`, and returns a boolean mask of the key blocks to read, which broadcasts to
-    [heads or KV heads, query blocks, key blocks]. A query always reads its own block, and never a later key.
-    `neutral` settings choose every block. The method also takes `question`.
+    It is given a `SelectionInput`, and returns a boolean mask of the key blocks to read, of shape
+    [heads or KV heads, query blocks, key blocks]. Its first two dimensions may broadcast. A query always
+    reads its own block, and never a later key. `neutral` settings choose every block. The method also takes
+    `question`.
     """
 
     def decorator(function: _Function) -> _Function:
