@@ -25,6 +25,7 @@ from evalsuite.suites.base import (
     at_lengths,
     first_of_each,
 )
+from evalsuite.suites.longbench_pro_tasks import TASKS
 from evalsuite.workload import Workload
 
 DATASET, REVISION = "caskcsg/LongBench-Pro", "4996884deae51f5e5d23c88da9d857fc54e5fa15"
@@ -39,25 +40,6 @@ _LINE_METRICS = {
     "set-f1": lists.set_f1,
     "subem": lists.gold_share,
 }
-# For each primary task, the metric of each of its secondary tasks.
-_METRICS_BY_PRIMARY = (
-    ["ndcg"] * 2,
-    ["pairwise"] * 2,
-    ["accuracy"] * 2,
-    ["summary"] * 2,
-    ["set-f1"] * 2,
-    ["subem", "set-f1", "pairwise"],
-    ["set-f1"] * 3,
-    ["subem"] * 3,
-    ["set-f1"] * 2,
-    ["subem"] * 2,
-    ["accuracy"] * 2,
-)
-_TASKS = {
-    f"t{primary}.{secondary}": metric
-    for primary, metrics in enumerate(_METRICS_BY_PRIMARY, 1)
-    for secondary, metric in enumerate(metrics, 1)
-}
 _TRAITS = {
     "contextual_requirement": ("Full", "Partial"),
     "difficulty": ("Easy", "Moderate", "Hard", "Extreme"),
@@ -69,7 +51,7 @@ class LongBenchPro(Benchmark):
     """A task is a secondary task, named by its number."""
 
     name = "longbench-pro"
-    known_tasks = tuple(_TASKS)
+    known_tasks = tuple(TASKS)
     accepts = PROMPT_OPTIONS | {"data", "lengths", "max_length", "embedder"}
     modes = ("cot",)
 
@@ -92,7 +74,7 @@ class LongBenchPro(Benchmark):
 
         prompts = at_lengths(self.of_chosen_tasks(rows, prompt), self.lengths)
         self._prompts = first_of_each(prompts, self.options.limit)
-        if any(_TASKS[prompt.record.task] == "summary" for prompt in self._prompts):
+        if any(TASKS[prompt.record.task].metric == "summary" for prompt in self._prompts):
             self._embedder()
 
     def build(self, model: Model) -> Workload:
@@ -114,7 +96,7 @@ class LongBenchPro(Benchmark):
 
     def score(self, record: Record) -> float:
         output = record.pred or ""
-        metric = _TASKS[record.task]
+        metric = TASKS[record.task].metric
         gold = list(map(_plain, record.answers))
         if not output.strip():
             return 0.0
@@ -135,30 +117,33 @@ class LongBenchPro(Benchmark):
 
     def summarize(self, records: Sequence[Record]) -> list[Result]:
         results = breakdown(
-            records, self.known_tasks, _TASKS.__getitem__, self.in_order, _mean_over_questions
+            records, self.known_tasks, lambda task: TASKS[task].metric, self.in_order, _mean_over_questions
         )
         if self.options.embedder == _OFFICIAL_EMBEDDER:
             return results
         return [
             replace(row, details=row.details | {"embedder": self.options.embedder})
-            if any(_TASKS[task] == "summary" for task in row.tasks or [row.task])
+            if any(TASKS[task].metric == "summary" for task in row.tasks or [row.task])
             else row
             for row in results
         ]
 
     def read_predictions(self, path: str) -> list[Record]:
-        def id_of(row: Row) -> str:
-            """The authors sample each question several times."""
-            return row.text("id") + (f"#{row.integer('bon_idx')}" if row.has("bon_idx") else "")
-
         rows = self.rows_of_one_run(path, [["prediction"], ["answer"]])
+        # The authors sample each question several times.
+        repeats = len({row.integer("bon_idx") for row in rows if row.has("bon_idx")}) > 1
+
+        def id_of(row: Row) -> str:
+            return row.text("id") + (f"#{row.integer('bon_idx')}" if repeats and row.has("bon_idx") else "")
+
         check_unique_ids(rows, id_of)
         records = (replace(_record(row), id=id_of(row), pred=row.text("prediction")) for row in rows)
         return [record for record in records if record.task in self.tasks]
 
     def export(self, records: Sequence[Record], name: str) -> dict[Path, list[dict[str, Any]]]:
         rows = [
-            {"id": r.id, "secondary_task": r.task.upper(), "token_length": f"{int(r.length or 0) // 1024}k"}
+            {"id": r.id, "bon_idx": 1, "token_length": f"{int(r.length or 0) // 1024}k"}
+            | {"primary_task": TASKS[r.task].primary_name, "secondary_task": TASKS[r.task].secondary_name}
             | {trait: (r.traits or {})[trait].title() for trait in _TRAITS}
             | {"answer": r.answers, "prediction": r.pred}
             for r in records
@@ -168,7 +153,7 @@ class LongBenchPro(Benchmark):
 
 def _record(row: Row) -> Record:
     task = (row.text("secondary_task").lower().split() or [""])[0]
-    if task not in _TASKS:
+    if task not in TASKS:
         raise row.error(f"'secondary_task' should open with a number from T1.1 to T11.2, not '{task}'")
     if not re.fullmatch("[1-9][0-9]{0,5}k", length := row.text("token_length").strip().lower()):
         raise row.error(f"'token_length' should be like 8k, not '{length}'")

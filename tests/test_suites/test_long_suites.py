@@ -349,3 +349,7 @@ def test_a_run_exports_to_files_that_score_the_same(evaluate, evalsuite, tmp_pat
     )
     assert ours == theirs
     assert ours["overall", None] > 50
+    if suite == "longbench-pro":  # whose scorer gives 0 to a task that lacks its whole name
+        [row] = read_rows(next((tmp_path / "out").glob("output/*/predictions.jsonl")))
+        names = "T3. Evidence-Grounded QA", "T3.2 Single-Hop Fact QA"
+        assert (row["primary_task"], row["secondary_task"], row["bon_idx"]) == (*names, 1)
