@@ -94,7 +94,8 @@ def _read(file: File, length: int | None, suite: Benchmark) -> list[Record]:
     rows = read_rows(file, [[_OUTPUT]])
     if not (rows[0].has("answer") or rows[0].has("answers")):
         raise SuiteError(f"{file} has no column answer or answers, which kvpress saves since August 2025")
-    by_task = group_by(rows, partial(_task, suite)).items()
+    chosen = (row for row in rows if _task(suite, row) in ("", *suite.tasks))
+    by_task = group_by(chosen, partial(_task, suite)).items()
     records = [record for task, group in by_task for record in answered(suite, task, group, _OUTPUT, length)]
     _warn_of_other_scores(file, suite, records)
     return records
@@ -106,9 +107,10 @@ def _task(suite: Benchmark, row: Row) -> str:
     spellings = {task + end: task for end in ("", "_e", "-e") for task in suite.known_tasks}
     if (task := spellings.get(row.text("task").strip().lower())) is None:
         raise row.error(f"'{row.text('task')[:40]}' is not a task of {suite.name}")
-    if task in ("code_debug", "longbook_choice_eng"):
+    if task in ("code_debug", "longbook_choice_eng") and task in suite.tasks:
         raise row.error(
-            f"{task} cannot be scored: its rule needs the answer's text, and kvpress saves a letter"
+            f"{task} cannot be scored: its rule needs the answer's text, and kvpress saves a letter. "
+            "Name the other tasks with --tasks"
         )
     return task
 

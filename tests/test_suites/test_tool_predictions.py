@@ -159,6 +159,12 @@ def test_what_cannot_be_scored_is_refused(evalsuite, tmp_path, dataset, rows, ca
         assert_refused(evalsuite(verb, folder), cause)
 
 
+def test_tasks_leaves_out_one_that_cannot_be_scored(evalsuite, tmp_path):
+    for task in ("passkey", "code_debug"):
+        kvpress(tmp_path, "infinitebench", task, [{"task": task, "answer": ["71"], "predicted_answer": "71"}])
+    assert evalsuite("score", tmp_path, "--tasks", "passkey", "--json").rows["passkey", None]["score"] == 100
+
+
 def test_a_repeated_run_and_a_damaged_config_are_refused(evalsuite, tmp_path):
     first = kvpress(tmp_path, "ruler", "4096", RULER)
     second = kvpress(tmp_path / "again", "ruler", "4096", RULER).rename(first / "1")
