@@ -18,7 +18,7 @@ from engine.methods.facets import EVICTION, SELECTION
 from engine.methods.spec import Chain
 from engine.model.tokenizer import Tokenizer
 from engine.model_info import ModelInfo
-from engine.requests import Completion, Generate, LogProbs, Score, spec_of
+from engine.requests import Completion, Generate, InputLengthScore, LogProbs, Score, spec_of
 from evalsuite.terminal import BAD_INPUT, run_command
 from evalsuite.thoughts import opens_thought
 
@@ -193,25 +193,13 @@ class LongscoreLM(TemplateLM):  # type: ignore[misc]
                 *(single, len(pairs)),
             )
         scores = [
-            Score(context + rest, context_len=len(context), scaling=self._scaling) for context, rest in pairs
+            InputLengthScore(context + rest, context_len=len(context), scaling=self._scaling, top_log_probs=1)
+            for context, rest in pairs
         ]
-        # In one run with the scores, so that they share the contexts' caches.
-        contexts = list(dict.fromkeys(tuple(context) for context, _ in pairs))
-        results = self._run([*scores, *(self._greedy(context, 1) for context in contexts)], disable_tqdm)
-        first = {
-            context: each.tokens[0] for context, each in zip(contexts, results[len(pairs) :], strict=True)
-        }
-        greedy = [first[tuple(context)] == rest[0] for context, rest in pairs]
-        # A token with over half of the probability is the greedy one. Only generating settles the rest.
-        open_ = [
-            i
-            for i, is_greedy in enumerate(greedy)
-            if is_greedy and min(results[i].values[1:], default=0) <= -math.log(2)
+        answers = [
+            (each.total, [id for [id] in each.top_log_probs] == rest)
+            for each, (_, rest) in zip(self._run(scores, disable_tqdm), pairs, strict=True)
         ]
-        completions = self._run([self._greedy(pairs[i][0], len(pairs[i][1])) for i in open_], quiet=True)
-        for i, completion in zip(open_, completions, strict=True):
-            greedy[i] = list(completion.tokens) == pairs[i][1]
-        answers = [(each.total, is_greedy) for each, is_greedy in zip(results, greedy, strict=False)]
         for (texts, _, _), answer in zip(requests, answers, strict=True):
             self.cache_hook.add_partial("loglikelihood", texts, answer)
         return answers
@@ -225,7 +213,7 @@ class LongscoreLM(TemplateLM):  # type: ignore[misc]
         windows = [self._windows(request.args[0]) for request in requests]
         # With no context_len, a method that depends on the length sees the whole window, as in perplexity.
         scores = [
-            Score(context + rest, last=len(rest), scaling=self._scaling)
+            InputLengthScore(context + rest, last=len(rest), scaling=self._scaling)
             for parts in windows
             for context, rest in parts
         ]
@@ -246,9 +234,6 @@ class LongscoreLM(TemplateLM):  # type: ignore[misc]
             self.tok_encode(text), self.prefix_token_id, self.max_length, 1
         )
         return [utils.make_disjoint_window(window) for window in windows]
-
-    def _greedy(self, context: Sequence[int], count: int) -> Generate:
-        return Generate(context, max_new_tokens=count, scaling=self._scaling, stop_ids=())
 
     def _generation(self, prompt: str, gen_kwargs: dict[str, Any]) -> Generate:
         settings = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)

@@ -212,6 +212,13 @@ class Score:
         return self.scaling
 
 
+class InputLengthScore(Score):
+    """A score whose length, as methods are told it, leaves out the last token, which the model never reads.
+
+    lm-evaluation-harness counts so. At the end of its original window, that decides LongRoPE's table.
+    """
+
+
 def _query_indices(indices: Any) -> tuple[int, ...]:
     try:
         listed = tuple(array("i", indices.tolist() if hasattr(indices, "tolist") else indices))

@@ -216,7 +216,8 @@ class EngineCore:
             Finished(),
         )
         for each in (job, *duplicates):
-            tokens = min(job.num_tokens, each.total_len)
+            key = each.plan.key  # which may leave out a score's last token
+            tokens = max(min(job.num_tokens, key.total_len), key.boundary + 1)
             usage = UsageCounter(self.memory).usage(each.plan, tokens, layerwise, job.compressed)
             share = meter.cost(each) / meter.cost(job)
             choosing = job.selection_seconds * share if self._times_selection(job) else None

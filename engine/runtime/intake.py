@@ -13,7 +13,17 @@ from engine.methods.facets import PROMPT, Pieces
 from engine.methods.positions.plan import Context
 from engine.methods.spec import Chain
 from engine.model.plans import piece_origins
-from engine.requests import Completion, Generate, LogProbs, Request, Result, Score, boundary_of, total_time
+from engine.requests import (
+    Completion,
+    Generate,
+    InputLengthScore,
+    LogProbs,
+    Request,
+    Result,
+    Score,
+    boundary_of,
+    total_time,
+)
 from engine.runtime.inspection.stats import AttentionRequest
 from engine.runtime.jobs import Generation, Job, ScoredStates, Scoring
 from engine.runtime.planner import PlanKey, Planner
@@ -109,7 +119,7 @@ def _plan_key(request: Request, chain: Chain) -> PlanKey:
 
 def _lengths(request: Request) -> tuple[int, int]:
     """Those of the prompt and of the whole request, as methods are told them."""
-    length = len(request.tokens)
+    length = len(request.tokens) - isinstance(request, InputLengthScore)
     if isinstance(request, Score):
         return request.context_len or length, length
     return length, length + request.max_new_tokens

@@ -75,6 +75,7 @@ class ScoredStates(LogProbs):
 class Scoring(Job):
     def __init__(self, request: Score, plan: RequestPlan) -> None:
         super().__init__(request.tokens, plan)
+        self.total_len = len(request.tokens)  # its plan may leave out the last
         self.first_target = self.total_len - request.last if request.last else request.context_len or 1
         self.first_output = self.first_target - 1
         self.num_input_tokens -= 1  # nothing is predicted from the last token

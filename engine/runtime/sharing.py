@@ -33,10 +33,11 @@ def deduplicate(jobs: Sequence[Job]) -> dict[Job, list[Job]]:
         longer = [each for each in longer if each[0].prompt[: len(prompt)] == prompt]
         same, candidates = list(group), defaultdict[Hashable, list[Job]](list)
         is_alone = not longer and len(same) == 1
+        length = min(len(prompt), *(job.plan.key.total_len for job in same))
         for other in chain(*longer):
-            candidates[_kind(other, len(prompt))].append(other)
+            candidates[_kind(other, length)].append(other)
         for job in same:
-            alike = [] if is_alone else candidates[_kind(job, len(prompt))]
+            alike = [] if is_alone else candidates[_kind(job, length)]
             if original := next((other for other in alike if _covers(other, job)), None):
                 duplicates[original].append(job)
             else:
@@ -62,7 +63,7 @@ def _covers(original: Job, job: Job) -> bool:
         covers = len(job.prompt) == len(original.prompt) and _decoding(job) == _decoding(original)
     else:
         covers = False
-    length = max(job.total_len, job.plan.context_reach)
+    length = max(job.plan.key.total_len, job.plan.context_reach)
     return (
         covers and original.plan.compression == job.plan.compression and _plans_equal(original, job, length)
     )

@@ -114,6 +114,17 @@ def test_which_continuations_are_greedy(plain):
     assert_same_scores(ours, HFLM(str(plain), device="cpu")._loglikelihood_tokens(given))
 
 
+@pytest.mark.parametrize("max_length", [64, 65])
+def test_longrope_changes_its_table_at_the_same_length(plain, tmp_path, max_length):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [8.0] * 12, "factor": 4.0}
+    rope |= {"original_max_position_embeddings": 64}
+    model = str(edited(plain, tmp_path, rope_parameters=rope, max_position_embeddings=256))
+    ours, theirs = LongscoreLM(model, max_length=max_length), HFLM(model, device="cpu", max_length=max_length)
+    pairs, texts = requests((STORY * 2, " Then.")), requests((STORY * 3,))
+    assert_same_scores(ours.loglikelihood(pairs), theirs.loglikelihood(pairs))
+    assert ours.loglikelihood_rolling(texts) == pytest.approx(theirs.loglikelihood_rolling(texts), rel=1e-5)
+
+
 def test_nothing_is_cut_unless_asked(plain):
     ours, theirs = LongscoreLM(str(plain)), HFLM(str(plain), device="cpu", max_length=1000)
     given = requests((STORY * 5, " Then."), ("", "No context."))
