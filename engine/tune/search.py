@@ -12,11 +12,11 @@ from engine.methods.facets import POSITIONS
 from engine.methods.parameters import AUTO, Value
 from engine.methods.plugins import all_methods
 from engine.methods.positions.compare import layers_equal
-from engine.methods.positions.plan import Band, Plan
+from engine.methods.positions.plan import Band, Context, Plan
 from engine.methods.positions.values import PlanValues, bounds, evaluate, token_indices
 from engine.methods.spec import Chain, Link
 from engine.model.config import ModelConfig
-from engine.model.plans import context, layer_plans
+from engine.model.plans import context, layer_plans, length_that_runs
 from engine.tune.budget import Budget
 
 _STEPS = (2.0, 2**0.5, 2**0.25)
@@ -34,7 +34,7 @@ class Search:
     ) -> None:
         self._config, self._length, self._perplexity, self._budget = config, length, perplexity, budget
         self._random = random.Random(seed)
-        self._plans: list[list[Plan]] = []
+        self._tried: list[tuple[int, list[Plan]]] = []  # the length that ran, and its plans
         self.found: dict[Chain, float] = {}
         self.defaults: list[Chain] = []
         self.per_frequency: list[Chain] = []
@@ -68,15 +68,24 @@ class Search:
             runs = (zip(plan.bands, bounds(plan, last), strict=True) for plan in plans)
             return sum(float(hi[0] - lo[0]) for layer in runs for band, (lo, hi) in layer if band.q)
 
-        return seen(self._plans_of(chain)) < seen(self._plans_of(_NATIVE))
+        return self._cuts(chain) or seen(self._plans_of(chain)) < seen(self._plans_of(_NATIVE))
+
+    def _context(self, chain: Chain) -> Context:
+        """At the length that runs, which `truncate` shortens."""
+        length = length_that_runs(self._config, chain, self._length)
+        return context(self._config, chain, length, length)
+
+    def _cuts(self, chain: Chain) -> bool:
+        return self._context(chain).total_len < self._length
 
     def _plans_of(self, chain: Chain) -> list[Plan]:
-        return layer_plans(self._config, chain, self._length, self._length)
+        length = self._context(chain).total_len
+        return layer_plans(self._config, chain, length, length)
 
     def _candidates(self) -> Iterator[Chain]:
         for name, method in all_methods().items():
             chain = self._fitted(Chain((Link(name),)), resolve=False)
-            ctx = context(self._config, chain, self._length, self._length)
+            ctx = self._context(chain)
             try:
                 if method.facet is POSITIONS and (
                     method.source_hash or (chain.reach(ctx) or 0) >= self._length
@@ -88,7 +97,7 @@ class Search:
 
     def _fitted(self, chain: Chain, resolve: bool = True) -> Chain:
         """With auto wherever it can stand and no value is set, or with the numbers that it stands for."""
-        ctx, links = context(self._config, chain, self._length, self._length), []
+        ctx, links = self._context(chain), []
         for link in chain.links:
             parameters, given = link.method.parameters, dict(link.settings)
             link = link.updated(
@@ -104,8 +113,10 @@ class Search:
 
     def _try(self, chain: Chain, rival: Chain | None) -> bool:
         """False if its plans have been tried under any name."""
-        plans = self._plans_of(chain)
-        if chain in self.found or any(layers_equal(plans, other, self._length) for other in self._plans):
+        length, plans = self._context(chain).total_len, self._plans_of(chain)
+        if chain in self.found or any(
+            length == ran and layers_equal(plans, other, length) for ran, other in self._tried
+        ):
             return False
         started = time.monotonic()
         try:
@@ -114,7 +125,7 @@ class Search:
             )
         except NumericalError:
             self.found[chain] = math.inf
-        self._plans.append(plans)
+        self._tried.append((length, plans))
         self._budget.trials += 1
         self._budget.seconds += time.monotonic() - started
         return True
@@ -150,9 +161,7 @@ class Search:
 
     def _moved(self, chain: Chain, place: int, key: str, ratio: float) -> Chain:
         link = chain.links[place]
-        value = dict(link.resolved(context(self._config, chain, self._length, self._length)).settings).get(
-            key
-        )
+        value = dict(link.resolved(self._context(chain)).settings).get(key)
         if not isinstance(value, int | float):
             return chain
         # Multiples of 32 keep a window divisible by the usual groups.
@@ -165,7 +174,10 @@ class Search:
         plain = [chain for chain in self.found if self._only_scales_frequencies(chain)]
         if (best := self.best(plain)) is None:
             return
-        tuned, native = self._last_row(best), self._last_row(_NATIVE)
+        base = Chain.parse("none") if best.strips else _NATIVE
+        tuned, native = self._last_row(best), self._last_row(base)
+        factor = self._length / self._context(best).trained_len
+        opening = "none+" * best.strips + ("longrope:long_factor" if factor > 1 else "longrope:short_factor")
         pairs = zip(native.freq[0, 0].tolist(), tuned.freq[0, 0].tolist(), strict=True)
         # Some checkpoints, such as Gemma 4, have pairs that do not turn.
         divisors = [own / scaled if own else 1.0 for own, scaled in pairs]
@@ -183,7 +195,10 @@ class Search:
             )
             mutant = [round(x, 3) for x in accumulate(bumped, max, initial=1.0)][1:]
             sharpened = round(amplitude * math.exp(self._random.gauss(0, 0.03)), 3)
-            chain = Chain.parse(f"longrope:long_factor={json.dumps(mutant)},attention_factor={sharpened}")
+            # Given both of these, `factor` changes no score. It says what length they are for.
+            chain = Chain.parse(
+                f"{opening}={json.dumps(mutant)},attention_factor={sharpened},factor={max(factor, 1)}"
+            )
             if self._try(chain, best):
                 self.per_frequency.append(chain)
                 if self.found[chain] < self.found[best]:
@@ -196,13 +211,19 @@ class Search:
 
     def _only_scales_frequencies(self, chain: Chain) -> bool:
         plan = self._scaled_layer(chain)
-        if chain.has_plugin or plan.slopes is not None or plan.bands != (Band(),) or not plan.freq:
+        if (
+            chain.has_plugin
+            or self._cuts(chain)
+            or plan.slopes is not None
+            or plan.bands != (Band(),)
+            or not plan.freq
+        ):
             return False
         # No finite divisor stops a pair, as `p-rope` does.
         return bool(self._last_row(chain).freq[0, 0][self._last_row(_NATIVE).freq[0, 0] != 0].all())
 
     def _last_row(self, chain: Chain) -> PlanValues:
-        ctx = context(self._config, chain, self._length, self._length)
+        ctx = self._context(chain)
         return evaluate(self._scaled_layer(chain), self._length - 1, self._length, ctx)
 
 

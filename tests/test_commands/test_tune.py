@@ -30,7 +30,7 @@ def test_it_searches_on_one_window_and_reports_on_the_next(tune, flags, checkpoi
     trials = {trial["scaling"]: trial["searched"] for trial in found["trials"]}
     assert len(trials) == 45
     assert found["scaling"] == min(trials, key=trials.get)
-    assert sum(spec.startswith("longrope:long_factor") for spec in trials) > 5
+    assert sum("long_factor" in spec for spec in trials) > 5
     bos, *ids = engine.tokenizer.encode(TEXT)
     for row in found["results"]:
         windows = [[bos, *ids[:199]], [bos, *ids[199:398]], [bos, *ids[199:262]]]
@@ -68,6 +68,24 @@ def test_pairs_that_do_not_turn_leave_the_search_over_frequencies_working(
     found = tune(*flags, "--model", checkpoint(family), "--scaling", *starts, "--budget", "12")
     assert found.status == 0, found.err
     assert any("long_factor" in trial["scaling"] for trial in json.loads(found.out)["trials"])
+
+
+@pytest.mark.parametrize("length", [60, 200])
+def test_the_searched_divisors_act_at_the_length_and_name_it(tune, flags, checkpoint, length):
+    found = json.loads(tune(*flags, "--length", length, "--scaling", "longrope", "--budget", "12").out)
+    specs = [trial["scaling"] for trial in found["trials"] if "[" in trial["scaling"]]
+    engine = Engine(checkpoint())
+    assert {engine.reach(spec) for spec in specs} == {max(length, engine.window)}
+    assert len({engine.positions(length, spec).wavelengths.tobytes() for spec in specs}) > 1
+
+
+def test_truncate_is_tried_at_the_length_that_it_leaves(tune, flags):
+    starts = ["native", "truncate:tokens=32", "truncate:tokens=128+yarn"]
+    found = json.loads(tune(*flags, "--scaling", *starts, "--budget", "3").out)
+    assert [trial["scaling"] for trial in found["trials"]] == [*starts[:2], f"{starts[2]}:factor=2"]
+    assert "best that sees every key" in next(
+        r["roles"] for r in found["results"] if r["scaling"] == "native"
+    )
 
 
 def test_too_little_text_is_refused(tune, flags):
