@@ -24,10 +24,14 @@ def print_summary(out: Console, model: str, findings: Findings) -> None:
 
 def _of_positions(findings: Findings, spec: str) -> dict[str, str]:
     positions = findings.positions[spec]
-    turning = positions.wavelengths[np.isfinite(positions.wavelengths)]
+    turns = np.isfinite(positions.wavelengths)
+    turning = positions.wavelengths[turns]
+    # No method changes the distances of a layer that has no positions.
+    has_positions = turns.any((1, 2)) | positions.slopes.any(1)
+    distances = positions.distances[has_positions] if has_positions.any() else positions.distances
     return {
         "longest wavelength": f"{turning.max():,.0f}" if len(turning) else "none",
-        "longest distance": f"{np.nanmax(positions.distances):,.0f}",
+        "longest distance": f"{np.nanmax(distances):,.0f}",
     }
 
 

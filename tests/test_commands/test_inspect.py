@@ -45,6 +45,13 @@ def test_positions_are_drawn_from_the_config_alone(command, checkpoint, tmp_path
     np.testing.assert_allclose(stretch[:, :, 0], [[1, 2], [2, 3]])
 
 
+def test_a_layer_with_no_positions_has_no_longest_distance(command, checkpoint, monkeypatch):
+    monkeypatch.setattr("engine.inspect.inspection.position_figures", lambda _: [])  # drawing is slow
+    _, printed = command("--scaling", "rerope:window=16", "--length", 256, model=checkpoint("smollm3"))
+    longest = {line.split()[0]: line.split()[-1] for line in printed.splitlines() if line.strip()}
+    assert (longest["native"], longest["rerope:window=16"]) == ("254", "16")
+
+
 def test_the_figures_hold_the_numbers_of_a_method_from_a_notebook(checkpoint):
     @method
     def sharper(plan, ctx):
