@@ -20,8 +20,10 @@ _WINDOW = 384  # holds a whole page, so that prompts inside it can share one
 def check_methods(chains: Sequence[Chain], flags: argparse.Namespace) -> bool:
     passed = True
     for chain in chains:
-        if baselines := [link for link in chain.links if link.method.is_baseline]:
-            raise InputError(f"{baselines[0]} adds nothing to a plan, so there is nothing to check")
+        if chain.is_baseline:
+            raise InputError(f"{chain} adds nothing to a plan, so there is nothing to check")
+        # The small model has no scaling of its own to keep or strip.
+        chain = Chain(tuple(link for link in chain.links if not link.method.is_baseline))
         config = _model_for(chain, flags)
         device = choose_device(flags.device or "auto")
         backend = backend_for(config, device, torch.float32, flags.backend or "auto")
