@@ -14,6 +14,7 @@ import torch
 from rich import box
 from rich.table import Table
 
+from engine.errors import InputError
 from engine.eval.sweep import ModelSpec, Sweep
 from engine.methods.spec import Chain
 from engine.model.checkpoint import Checkpoint
@@ -79,13 +80,19 @@ def _rows(spec: ModelSpec, suites: Sequence[Suite], card: int) -> Iterator[dict[
         sizes = {"weight_bytes": memory.weight_bytes, "working_bytes": needed}
         return sizes | {"by_layer": by_layer, "fits": needed <= room}
 
+    def splits_to_fit(chain: Chain, length: int, work: str, ranks: int) -> bool:
+        try:
+            return bool(fit(chain, length, work, ranks)["fits"])
+        except InputError:  # the method cannot be split among so many ranks
+            return False
+
     heads = math.gcd(config.attention.heads, config.delta_net.value_heads if config.delta_net else 0)
     lengths = sorted({length for suite in suites for length in suite.lengths}) or [config.positions.window]
     for method, length, work in product(spec.methods, lengths, ("generation", "perplexity")):
         chain = Chain.parse(method)
-        # An attention function cannot be split among ranks.
-        splits = [1] if Planner(config).plan_at(chain, length).keeps_state else divisors(heads)
-        smallest = next((ranks for ranks in splits if fit(chain, length, work, ranks)["fits"]), None)
+        smallest = next(
+            (ranks for ranks in divisors(heads) if splits_to_fit(chain, length, work, ranks)), None
+        )
         labels = {"model": spec.name, "dtype": dtype, "scaling": method, "work": work, "length": length}
         labels["quantization"] = checkpoint.quantization and checkpoint.quantization.name
         yield labels | fit(chain, length, work, settings.get("tp", 1)) | {"smallest_tp": smallest}

@@ -1,6 +1,6 @@
 """Estimates work by counting arithmetic: for progress, each sample's share of a step, and dry runs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from engine.model.config import ModelConfig
@@ -19,6 +19,10 @@ class WorkMeter:
     def __init__(self, config: ModelConfig, tp: TensorParallel) -> None:
         self._per_token = layer_parameters(config, tp, active=True)
         self._per_pair = query_width(config, tp)  # of a query and a key
+        self._sliding = Counter[int]()  # the part of that in layers with a sliding window, by window
+        for spec in config.attention_layers.values():
+            if spec.sliding_window:
+                self._sliding[spec.sliding_window] += len(tp.local_heads(spec)) * spec.head_dim
         self._head = config.vocab * config.hidden
         self._left: dict[Job, float] = {}
         self._total = self._done = 0.0
@@ -33,7 +37,10 @@ class WorkMeter:
         return self._prefill(start, decodes_from) + _DECODE_COST * self._prefill(decodes_from, end)
 
     def _prefill(self, start: int, end: int) -> int:
-        return (end - start) * (self._per_token + self._per_pair * (start + end))
+        cost = (end - start) * (self._per_token + self._per_pair * (start + end))
+        for window, width in self._sliding.items():
+            cost -= width * (max(end - window, 0) ** 2 - max(start - window, 0) ** 2)
+        return cost
 
     def expect(self, jobs: Collection[Job]) -> None:
         self._left |= {job: self.cost(job) for job in jobs}

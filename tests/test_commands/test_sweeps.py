@@ -9,6 +9,7 @@ from benches.synthetic import LLAMA_8B
 from engine import InputError, api
 from engine.eval.flags import read_flags
 from engine.eval.sweep import plan_sweep
+from engine.model.checkpoint import Checkpoint
 from engine.runtime.core import EngineCore
 from tests.support.files import assert_refused, read_samples
 from tests.support.plugins import write_plugin
@@ -114,6 +115,19 @@ def test_a_dry_run_gives_the_cache_that_a_run_takes_layer_by_layer(evaluate, tmp
     assert by_layer["memory_bytes"] < whole["memory_bytes"]
 
 
+def test_a_sliding_window_is_timed_by_the_keys_in_it(evaluate, checkpoint, monkeypatch):
+    def seconds(window):
+        model = checkpoint("mistral", sliding_window=window)
+        flags = ("--suite", "perplexity", "--lengths", "4000", "--limit", "1", "--dry-run", "--json")
+        return json.loads(evaluate("--model", model, *flags).out)["total"]["least_seconds"]
+
+    monkeypatch.setattr("engine.eval.estimate._measured_rate", lambda *_: 1)
+    config = Checkpoint(checkpoint("mistral")).config
+    hidden_pairs = sum(max(i + 1 - 100, 0) for i in range(4000))
+    for_a_pair = 2 * len(config.layers) * config.attention.heads * config.attention.head_dim
+    assert seconds(None) - seconds(100) == pytest.approx(hidden_pairs * for_a_pair, rel=1e-3)
+
+
 def test_a_card_is_planned_from_the_config_alone(evaluate, tmp_path):
     def plan(*flags, **changes):
         config = LLAMA_8B | {"model_type": "llama", "dtype": "bfloat16"} | changes
@@ -127,6 +141,9 @@ def test_a_card_is_planned_from_the_config_alone(evaluate, tmp_path):
     assert [(row["fits"], row["by_layer"], row["smallest_tp"]) for row in rows.values()] == [
         *((True, False, 1), (True, False, 1), (False, False, 4), (True, True, 1))
     ]
+    # It would take more ranks than there are KV heads, among which `quest` cannot be split.
+    rows = plan("--lengths", "8m", "--scaling", "quest")
+    assert {row["smallest_tp"] for row in rows.values()} == {None}
     large = {
         "hidden_size": 8192,
         "intermediate_size": 28_672,
