@@ -56,8 +56,10 @@ def _run(flags: argparse.Namespace, text: str | None) -> None:
     from engine.inspect.inspection import inspect
     from engine.inspect.summary import print_summary
 
-    # With no text, a fixed dtype keeps the weights unread.
-    settings = ({} if text else {"dtype": "float32"}) | engine_settings(flags)
+    settings = engine_settings(flags)
+    if not text:
+        # A fixed dtype keeps the weights unread.
+        settings.setdefault("dtype", "float32")
     engine = Engine(flags.model, adapter=flags.adapter, **settings)
     given = {name: getattr(flags, name) for name in ("length", "baseline", "last_tokens", "rows", "layers")}
     status = console(sys.stderr)
