@@ -192,7 +192,7 @@ def test_the_environment_is_described_on_a_broken_machine_and_holds_no_secret(mo
     for name, value in {"CC": tmp_path / "cc", "TRITON_CACHE_DIR": "here", "LONGSCORE_TOKEN": "hush"}.items():
         monkeypatch.setenv(name, str(value))
     facts = describe_environment(CPU)
-    assert torch.__version__ in facts["software"]
+    assert f"torch {torch.__version__.partition('+')[0]}" in facts["software"]
     assert facts["C compiler"].startswith("unknown (FileNotFoundError")
     assert "TRITON_CACHE_DIR=here" in facts["variables"]
     assert "hush" not in str(facts)

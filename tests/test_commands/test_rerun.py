@@ -106,7 +106,9 @@ def test_a_copy_runs_again_with_nothing_beside_it(custom, longscore, handed_over
     assert custom(*flags, "--scaling", vector, "--limit", 2).status == 0
     facts = [json.loads(file.read_text()) for file in sorted(Path("run/commands").glob("*.json"))]
     assert ["--shard" in each["command"] for each in facts] == [True, True, False]
-    assert {"longscore": __version__, "torch": torch.__version__}.items() <= facts[0]["versions"].items()
+    assert facts[0]["versions"]["longscore"] == __version__
+    # The CUDA builds leave their suffix, such as +cu130, out of the version that pip knows.
+    assert facts[0]["versions"]["torch"] in (torch.__version__, torch.__version__.partition("+")[0])
 
     moved = handed_over()
     for verb, *more in (
