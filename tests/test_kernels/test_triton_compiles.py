@@ -85,7 +85,10 @@ def test_block_lists_compile_cleanly(arch):
     prefill = [
         row for row in launches if row["kernel"] == "block_attention" and "blocks of" in row["variant"]
     ]
-    assert {row["mma"] for row in prefill} == {MATRIX_INSTRUCTION.get(arch, "mma.sync")}
+    # The instructions of sm90 and sm100 take 64 rows, and the tiles of the largest heads have 32.
+    usual = [row for row in prefill if "head size 512" not in row["variant"]]
+    assert {row["mma"] for row in usual} == {MATRIX_INSTRUCTION.get(arch, "mma.sync")}
+    assert all(row["mma"] for row in prefill) or arch == "sm75"
 
 
 @pytest.mark.slow

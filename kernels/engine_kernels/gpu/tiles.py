@@ -116,6 +116,8 @@ def block_tile(gpu: Gpu, dtype: torch.dtype, block_dim: int, rows: int, key_bloc
     gathered = 32 if block_dim <= 128 else 16
     if gpu.arch >= 120 and key_block < gathered:  # with more rows, gathering spills there
         tile = replace(tile, rows=min(tile.rows, 64))
+    if block_dim > 256:  # the 64 rows of sm100 spill
+        tile = replace(tile, rows=min(tile.rows, 32))
     return replace(tile, columns=min(tile.columns, most, max(key_block, gathered)))
 
 
