@@ -33,6 +33,28 @@ def descendants(process, word=""):
     return found
 
 
+def suspended_at_work(process):
+    """One of Ray's workers, halted while it holds samples. Between two shares of work it holds none."""
+    while process.poll() is None:
+        for worker in descendants(process, "Worker.run"):
+            worker.suspend()
+            while worker.status() != psutil.STATUS_STOPPED:
+                time.sleep(0.001)
+            if "Worker.run" in " ".join(worker.cmdline()):
+                return worker
+            worker.resume()
+    raise AssertionError("the run ended before a worker was caught at work")
+
+
+def local_addresses(process):
+    """Those that the sockets of its descendants are bound to."""
+    found = set()
+    for each in descendants(process):
+        with suppress(psutil.NoSuchProcess):
+            found |= {socket.laddr.ip.removeprefix("::ffff:") for socket in each.net_connections()}
+    return found
+
+
 def stored_lines(run):
     return sum(file.read_bytes().count(b"\n") for file in run.glob("samples/*.jsonl"))
 

@@ -13,7 +13,14 @@ from engine.parallel.team import Team
 from engine.runtime.memory import MemoryPlanner
 from tests.support.files import assert_refused, read_samples
 from tests.support.plugins import BY_LAYER_AND_HEAD, TOP_K, write_plugin
-from tests.support.processes import descendants, started, stored_lines, wait_for_lines
+from tests.support.processes import (
+    descendants,
+    local_addresses,
+    started,
+    stored_lines,
+    suspended_at_work,
+    wait_for_lines,
+)
 from tests.support.tiny import random_ids
 
 LONG_RUN = ("--suite", "perplexity", "--lengths", "600", "--limit", "80", "--chunk-size", "64")
@@ -201,17 +208,14 @@ def test_a_killed_worker_loses_and_repeats_nothing(evaluate, checkpoint, tmp_pat
     flags, run = ("--model", checkpoint(), *LONG_RUN), tmp_path / "run"
     with started(*flags, "--workers", 2, "--out", run) as process:
         wait_for_lines(process, run, 3)
-        family = descendants(process)
-        descendants(process, "Worker.run")[0].suspend()
-        addresses = {
-            each.laddr.ip.removeprefix("::ffff:") for member in family for each in member.net_connections()
-        }
+        worker = suspended_at_work(process)
+        addresses = local_addresses(process)
         assert not descendants(process, "dashboard/dashboard.py")
-        next(member for member in family if member.status() == "stopped").kill()
+        worker.kill()
         err = process.communicate(timeout=200)[1]
     assert (process.returncode, "handed out again" in err) == (0, True), err
     assert_as_one_process(run, evaluate, flags)
-    assert all(ipaddress.ip_address(address).is_loopback for address in addresses), addresses
+    assert {ipaddress.ip_address(address).is_loopback for address in addresses} == {True}, addresses
 
 
 DEADLY = """
