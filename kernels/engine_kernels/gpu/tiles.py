@@ -59,15 +59,10 @@ _PREFILL = {
         64: Tile(128, 128, 8, 5),
         128: Tile(128, 64, 8, 5),
         256: Tile(128, 32, 8, 3),
-        512: Tile(32, 32, 8, 3),
-    },
-    100: {
-        64: Tile(128, 128, 8, 5),
-        128: Tile(128, 64, 8, 5),
-        256: Tile(128, 32, 8, 3),
-        512: Tile(64, 32, 8, 3),
+        512: Tile(32, 32, 8, 3),  # 64 rows spill
     },
 }
+_PREFILL[100] = _PREFILL[90]
 _DECODE = {64: Tile(16, 128, 4, 5), 128: Tile(16, 64, 4, 5), 256: Tile(16, 32, 4, 5), 512: Tile(16, 16, 8, 5)}
 # Without tensor cores an unused row costs as much as any other, so these have few.
 _DECODE_BEFORE_SM80 = {
@@ -116,8 +111,6 @@ def block_tile(gpu: Gpu, dtype: torch.dtype, block_dim: int, rows: int, key_bloc
     gathered = 32 if block_dim <= 128 else 16
     if gpu.arch >= 120 and key_block < gathered:  # with more rows, gathering spills there
         tile = replace(tile, rows=min(tile.rows, 64))
-    if block_dim > 256:  # the 64 rows of sm100 spill
-        tile = replace(tile, rows=min(tile.rows, 32))
     return replace(tile, columns=min(tile.columns, most, max(key_block, gathered)))
 
 
